@@ -1,0 +1,1 @@
+"""Loaders: each returns a `Task`, but for the tables in `observational`."""

@@ -1,0 +1,38 @@
+"""Find a published file on disk, or download it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pooch
+
+
+def data_directory() -> Path:
+    """`CIRCE_DATA_DIR` if it is set, and otherwise the user's cache."""
+    return Path(os.environ.get("CIRCE_DATA_DIR") or pooch.os_cache("circe_torch")).expanduser()
+
+
+@dataclass(frozen=True)
+class PublishedFile:
+    """A file at `path` under the data directory, which its publisher serves at `url`."""
+
+    path: str
+    url: str
+    sha256: str | None = None
+
+    def fetch(self) -> Path:
+        """Return the user's copy, plain or gzipped, downloading one if there is none.
+
+        Only downloads are held to the checksum: a copy that the user put there is never replaced.
+        """
+        path = data_directory() / self.path
+        for copy in (path, path.with_name(f"{path.name}.gz")):
+            if copy.exists():
+                return copy
+        try:
+            return Path(pooch.retrieve(self.url, self.sha256, fname=path.name, path=path.parent))
+        except (OSError, ValueError) as error:
+            raise FileNotFoundError(
+                f"{path.name} is missing and could not be downloaded ({error}). "
+                f"Get it from {self.url} and save it as {path}, or set CIRCE_DATA_DIR."
+            ) from error

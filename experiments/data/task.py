@@ -1,0 +1,108 @@
+"""What every loader returns: rows held in memory, split by their role."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Kind = Literal["regression", "binary", "multiclass"]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Aligned tensors, which a `DataLoader` slices a whole batch at a time.
+
+    Attributes:
+        inputs: Shape (n, ...).
+        target: Shape (n,): floats for regression, class indices otherwise.
+        nuisance: Shape (n,) or (n, d): integers if it holds labels, floats otherwise.
+    """
+
+    inputs: Tensor
+    target: Tensor
+    nuisance: Tensor
+
+    def __len__(self) -> int:
+        return len(self.target)
+
+    def __getitem__(self, index: int | slice | Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.inputs[index], self.target[index], self.nuisance[index]
+
+    def __getitems__(self, indices: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+        return self[torch.tensor(indices)]
+
+
+@dataclass(frozen=True)
+class Task:
+    """A prediction problem with a nuisance.
+
+    Attributes:
+        kind: What is predicted.
+        train: The rows that fit the model, the penalty and all preprocessing.
+        validation: Rows from the training distribution, which may inform choices.
+        test: Rows from the training distribution, for the final metrics and the audit.
+        shifted: Rows in which the shortcut is useless, if the task has them. They choose nothing.
+    """
+
+    kind: Kind
+    train: Rows
+    validation: Rows
+    test: Rows
+    shifted: Rows | None = None
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return tuple(self.train.inputs.shape[1:])
+
+    @property
+    def outputs(self) -> int:
+        """How many numbers the network returns for a row."""
+        if self.kind != "multiclass":
+            return 1
+        return 1 + max(int(rows.target.max()) for rows in (self.train, self.validation, self.test))
+
+
+def draw_shift_task(
+    draw: Callable[[int, bool], Rows], rows: int, held_out: int, oracle: bool
+) -> Task:
+    """Build a regression task from `draw(n, shifted)`. An oracle trains on shifted draws."""
+    task = Task(
+        "regression",
+        train=draw(rows, oracle),
+        validation=draw(held_out, oracle),
+        test=draw(held_out, False),
+        shifted=draw(held_out, True),
+    )
+    return standardise_target(task)
+
+
+def standardise_target(task: Task) -> Task:
+    """Put the target in units of its training spread, so that predicting the mean scores 1."""
+    target = task.train.target.double()
+    mean, spread = target.mean(), target.std()
+    if not spread > 0:
+        raise ValueError("target is constant on the training rows, so there is nothing to predict")
+
+    def scale(rows: Rows) -> Rows:
+        return replace(rows, target=((rows.target.double() - mean) / spread).float())
+
+    shifted = None if task.shifted is None else scale(task.shifted)
+    return Task(task.kind, scale(task.train), scale(task.validation), scale(task.test), shifted)
+
+
+def split_indices(n: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Shuffle n rows into 60% for training, 10% for validation and 30% for the test and audit."""
+    order = torch.randperm(n, generator=torch.Generator().manual_seed(seed))
+    train, validation, test = order.tensor_split([6 * n // 10, 7 * n // 10])
+    return train, validation, test
+
+
+def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+
+
+def check_shortcut(shortcut: str) -> None:
+    check_choice("shortcut", shortcut, ("linear", "tricky", "cone"))
