@@ -7,7 +7,7 @@ import torch
 
 from .files import PublishedFile
 from .frames import frame_task
-from .task import Task, split_indices
+from .task import Task
 
 UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases"
 ADULT_TRAIN = PublishedFile(
@@ -57,7 +57,7 @@ def adult(seed: int = 0) -> Task:
     order = torch.randperm(len(train), generator=torch.Generator().manual_seed(seed))
     cut = len(train) // 10
     split = order[cut:], order[:cut], torch.arange(len(train), len(frame))
-    return frame_task(frame, "binary", "income", ["sex"], split)
+    return frame_task(frame, "binary", "income", ["sex"], seed, split)
 
 
 def compas(seed: int = 0) -> Task:
@@ -74,7 +74,7 @@ def compas(seed: int = 0) -> Task:
     )
     frame = frame.loc[kept, COMPAS_COLUMNS]
     frame["race"] = frame["race"] == "African-American"
-    return frame_task(frame, "binary", "two_year_recid", ["race"], split_indices(len(frame), seed))
+    return frame_task(frame, "binary", "two_year_recid", ["race"], seed)
 
 
 def communities(seed: int = 0) -> Task:
@@ -85,8 +85,7 @@ def communities(seed: int = 0) -> Task:
     frame = frame.rename(columns={7: "racepctblack", 127: "ViolentCrimesPerPop"})
     # Five identifiers lead, and the police survey's 22 columns are missing for most places.
     frame = frame.iloc[:, 5:].dropna(axis="columns", thresh=len(frame) // 2).rename(columns=str)
-    split = split_indices(len(frame), seed)
-    return frame_task(frame, "regression", "ViolentCrimesPerPop", ["racepctblack"], split)
+    return frame_task(frame, "regression", "ViolentCrimesPerPop", ["racepctblack"], seed)
 
 
 def law_school(seed: int = 0) -> Task:
@@ -98,7 +97,7 @@ def law_school(seed: int = 0) -> Task:
     frame = pd.read_csv(path, index_col=0, dtype={"sex": str})
     _check_shape(frame, (21_791, 8), path)
     frame = frame[["LSAT", "UGPA", "race", "sex", "ZFYA"]]
-    return frame_task(frame, "regression", "ZFYA", ["race", "sex"], split_indices(len(frame), seed))
+    return frame_task(frame, "regression", "ZFYA", ["race", "sex"], seed)
 
 
 def _check_shape(frame: pd.DataFrame, shape: tuple[int, int], path: Path) -> None:

@@ -18,7 +18,7 @@ class PublishedFile:
 
     path: str
     url: str
-    sha256: str | None = None
+    checksum: str | None = None  # SHA-256, or "md5:..."
 
     def fetch(self) -> Path:
         """Return the user's copy, plain or gzipped, downloading one if there is none.
@@ -30,9 +30,20 @@ class PublishedFile:
             if copy.exists():
                 return copy
         try:
-            return Path(pooch.retrieve(self.url, self.sha256, fname=path.name, path=path.parent))
+            return Path(pooch.retrieve(self.url, self.checksum, path.name, path.parent))
         except (OSError, ValueError) as error:
             raise FileNotFoundError(
                 f"{path.name} is missing and could not be downloaded ({error}). "
                 f"Get it from {self.url} and save it as {path}, or set CIRCE_DATA_DIR."
             ) from error
+
+
+def own_copy(path: str, description: str) -> Path:
+    """Locate data that the user has to supply, at `path` or at `path` under the data directory."""
+    for copy in (Path(path).expanduser(), data_directory() / path):
+        if copy.exists():
+            return copy
+    raise FileNotFoundError(
+        f"{description} is not downloaded for you. Put your copy at {data_directory() / path}, "
+        "or name it with data.path."
+    )

@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from torch import Tensor
 
-from .task import Kind, Rows, Task, standardise_target
+from .task import Kind, Rows, Task, split_indices, standardise_target
 
 # Keeps a column of identifiers from becoming a square matrix.
 MAX_CATEGORIES = 100
@@ -22,13 +22,16 @@ def frame_task(
     kind: Kind,
     target: str,
     nuisance: Sequence[str],
-    split: tuple[Tensor, Tensor, Tensor],
+    seed: int,
+    split: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> Task:
     """Predict `target` from every column but itself and the nuisance.
 
     Numbers are standardised, with the training median where one is missing; all else is one-hot.
-    `split` holds the positions of the training, validation and test rows.
+    `split` holds the positions of the training, validation and test rows; by default they are drawn
+    from `seed`.
     """
+    split = split or split_indices(len(frame), torch.Generator().manual_seed(seed))
     train = split[0]
     inputs = _encode(frame.drop(columns=[target, *nuisance]), train)
     if kind == "regression":

@@ -6,12 +6,13 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 Kind = Literal["regression", "binary", "multiclass"]
 
 
 @dataclass(frozen=True)
-class Rows:
+class Rows(Dataset):
     """Aligned tensors, which a `DataLoader` slices a whole batch at a time.
 
     Attributes:
@@ -78,6 +79,17 @@ def draw_shift_task(
     return standardise_target(task)
 
 
+def pool_shift_task(
+    kind: Kind, draw: Callable[[Tensor, bool], Rows], pools: Sequence[Tensor], oracle: bool
+) -> Task:
+    """Build a task from `draw(pool, shifted)` and disjoint training, validation and test pools."""
+    train, validation, test = pools
+    task = Task(
+        kind, draw(train, oracle), draw(validation, oracle), draw(test, False), draw(test, True)
+    )
+    return standardise_target(task) if kind == "regression" else task
+
+
 def standardise_target(task: Task) -> Task:
     """Put the target in units of its training spread, so that predicting the mean scores 1."""
     target = task.train.target.double()
@@ -92,9 +104,9 @@ def standardise_target(task: Task) -> Task:
     return Task(task.kind, scale(task.train), scale(task.validation), scale(task.test), shifted)
 
 
-def split_indices(n: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+def split_indices(n: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
     """Shuffle n rows into 60% for training, 10% for validation and 30% for the test and audit."""
-    order = torch.randperm(n, generator=torch.Generator().manual_seed(seed))
+    order = torch.randperm(n, generator=generator)
     train, validation, test = order.tensor_split([6 * n // 10, 7 * n // 10])
     return train, validation, test
 
