@@ -1,0 +1,46 @@
+"""Make a PyTorch model ignore what it should not use, and test whether it does."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from circe_torch.embedding import ConditionalMeanEmbedding
+    from circe_torch.inputs import as_labels, as_numbers
+    from circe_torch.lightning import AuditCallback, DomainShiftModule, FairnessModule
+    from circe_torch.losses import CIRCE, GCM, HSCIC, HSIC, KCI, AutoWeight
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CIRCE",
+    "GCM",
+    "HSCIC",
+    "HSIC",
+    "KCI",
+    "AuditCallback",
+    "AutoWeight",
+    "ConditionalMeanEmbedding",
+    "DomainShiftModule",
+    "FairnessModule",
+    "as_labels",
+    "as_numbers",
+]
+
+_HOMES = {
+    "embedding": ("ConditionalMeanEmbedding",),
+    "inputs": ("as_labels", "as_numbers"),
+    "lightning": ("AuditCallback", "DomainShiftModule", "FairnessModule"),
+    "losses": ("CIRCE", "GCM", "HSCIC", "HSIC", "KCI", "AutoWeight"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that the commands answer ``--help`` without loading torch."""
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
