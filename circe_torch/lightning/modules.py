@@ -1,0 +1,258 @@
+"""Lightning modules that add a penalty to a network's task loss."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+
+from circe_torch import metrics
+from circe_torch.batches import (
+    Batch,
+    Layers,
+    find_layer,
+    is_batch,
+    layer_names,
+    pool,
+    read_batch,
+    run_network,
+    to_host,
+    unpadded_length,
+)
+from circe_torch.lightning.loaders import name_loaders
+from circe_torch.lightning.precision import keep_labels_exact
+from circe_torch.lightning.randomness import get_random_state, set_random_state
+from circe_torch.lightning.sampling import sample_labels
+from circe_torch.lightning.tasks import TASKS
+
+_RANDOM_STATES = "random_states"
+
+
+class PenalizedModule(LightningModule):
+    """Trains `network` on `task loss + weight · penalty(features, nuisance, given=target)`.
+
+    The base of `FairnessModule` and `DomainShiftModule`, which differ in what they measure.
+    Batches are tuples `(inputs, target, nuisance)` or dicts with those keys. Subclasses may
+    override `training_loss`, `task_losses`, `measure` and `configure_optimizers`.
+
+    Args:
+        network: Maps a batch's inputs to predicted values or logits.
+        penalty: By default `AutoWeight(CIRCE())`. Unless it is fitted already, it is fitted on
+            the training data when training starts.
+        task: `"regression"`, `"binary"` (one logit per row) or `"multiclass"`.
+        layer: The name of the layer to penalise, or several; `None` and `"output"` mean the output.
+        weight: Multiplies the penalty. With 0 the training is plain, and nothing is fitted.
+        conditional: Whether dependence that the target explains is allowed (equalised odds).
+            `False` asks for plain independence (demographic parity).
+        learning_rate: Of AdamW.
+        weight_decay: Of AdamW.
+        fit_rows: How many training rows are loaded to fit the penalty.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        penalty: nn.Module | None = None,
+        *,
+        task: str,
+        layer: Layers = None,
+        weight: float = 1.0,
+        conditional: bool = True,
+        learning_rate: float = 1e-3,
+        weight_decay: float = 0.0,
+        fit_rows: int = 20_000,
+    ) -> None:
+        super().__init__()
+        if task not in TASKS:
+            raise ValueError(f"task must be one of {list(TASKS)}, got {task!r}")
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"weight must be finite and at least 0, got {weight}")
+        if fit_rows < 1:
+            raise ValueError(f"fit_rows must be positive, got {fit_rows}")
+        for name in layer_names(layer):
+            find_layer(network, name)
+        # Only built-in types: a checkpoint with a ListConfig or NumPy scalar cannot be loaded.
+        self.save_hyperparameters(
+            {
+                "task": str(task),
+                "layer": layer_names(layer),
+                "weight": float(weight),
+                "conditional": bool(conditional),
+                "learning_rate": float(learning_rate),
+                "weight_decay": float(weight_decay),
+                "fit_rows": int(fit_rows),
+            }
+        )
+        self.network = network
+        self.penalty: Any = _default_penalty() if penalty is None else penalty
+        self.task = TASKS[task]
+        self._evaluated: dict[int, list[dict[str, Any]]] = defaultdict(list)
+        self._restored_random_states: list[dict[str, Any]] = []
+
+    def forward(self, inputs: Any) -> Any:
+        return self.network(inputs)
+
+    def given(self, target: Tensor) -> Any:
+        """What the penalty is fitted on, and an audit conditions on, for this target."""
+        given = self.task.given(target)
+        return given if self.hparams["conditional"] else None
+
+    def task_losses(self, output: Tensor, target: Tensor) -> Tensor:
+        """Each row's loss without the penalty, of shape (n,)."""
+        return self.task.losses(output, target)
+
+    def training_loss(self, batch: Batch) -> Tensor:
+        """The scalar to minimise on one batch."""
+        output, features = run_network(self.network, batch.inputs, self.hparams["layer"])
+        loss = self.task_losses(output, batch.target).mean()
+        logs = {"train/task_loss": loss}
+        if weight := self.hparams["weight"]:
+            term = weight * self.penalty(
+                features if len(features) > 1 else next(iter(features.values())),
+                batch.nuisance,
+                given=batch.target if self.hparams["conditional"] else None,
+            )
+            loss = loss + term
+            logs["train/penalty"] = term
+            logs["train/weight"] = weight * getattr(self.penalty, "weight", 1.0)
+        self.log_dict(logs, batch_size=len(output))
+        return loss
+
+    def measure(self, rows: dict[str, Any]) -> dict[str, float]:
+        """Metrics of one loader's `predictions`, `scores`, `losses`, `target` and `nuisance`."""
+        predictions, target = rows["predictions"], rows["target"]
+        errors = self.task.errors(predictions, target)
+        return {
+            **self.task.score(predictions, target),
+            "worst_group_error": metrics.worst_group_error(errors, rows["nuisance"]),
+        }
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.AdamW(
+            self.network.parameters(),
+            lr=self.hparams["learning_rate"],
+            weight_decay=self.hparams["weight_decay"],
+        )
+
+    def setup(self, stage: str) -> None:
+        keep_labels_exact(self.trainer)
+
+    def on_train_start(self) -> None:
+        # By now a checkpoint is restored, and each rank's loader gives its own share of the rows.
+        if self.hparams["weight"] and not getattr(self.penalty, "is_fitted", True):
+            nuisance, target = sample_labels(
+                self.trainer.train_dataloader, self.hparams["fit_rows"]
+            )  # type: ignore[arg-type]
+            with isolate_rng():
+                self.penalty.fit(nuisance, given=self.given(target))
+            self.penalty.to(self.device)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        parts = read_batch(batch)
+        loss = self.training_loss(parts)
+        self.log("train/loss", loss, prog_bar=True, batch_size=len(parts.target))
+        return loss
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._evaluate(read_batch(batch), dataloader_idx)
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._evaluate(read_batch(batch), dataloader_idx)
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """The network's output, for whole batches or for inputs alone."""
+        if is_batch(batch):
+            batch = read_batch(batch).inputs
+        elif isinstance(batch, tuple | list):
+            batch = batch[0]
+        elif isinstance(batch, dict):
+            batch = batch.get("inputs", batch)
+        return run_network(self.network, batch)[0]
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_metrics(self.trainer.val_dataloaders, "val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_metrics(self.trainer.test_dataloaders, "test")
+
+    def _evaluate(self, batch: Batch, loader_index: int) -> None:
+        output, _ = run_network(self.network, batch.inputs)
+        rows = {
+            "losses": self.task_losses(output, batch.target),
+            "predictions": self.task.predictions(output),
+            "scores": self.task.scores(output),
+            "target": batch.target,
+            "nuisance": batch.nuisance,
+        }
+        self._evaluated[loader_index].append(to_host(rows))
+
+    def _log_metrics(self, loaders: Any, stage: str) -> None:
+        for index, (name, loader) in enumerate(name_loaders(loaders, stage)):
+            rows = pool(self._evaluated.pop(index, []), unpadded_length(loader))
+            if rows is None:
+                continue
+            loss = rows["losses"].mean().item()
+            # A run that has diverged is for the user's callbacks to stop, not for a metric's check.
+            measures = {"loss": loss, **(self.measure(rows) if math.isfinite(loss) else {})}
+            self.log_dict({f"{name}/{k}": value for k, value in measures.items()}, sync_dist=True)
+
+    # Lightning saves no random state, so a resumed run would shuffle and drop out differently.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if "optimizer_states" in checkpoint:
+            checkpoint[_RANDOM_STATES] = pool([[get_random_state(self.device)]])
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._trainer is not None and self._trainer.state.fn == "fit":
+            self._restored_random_states = checkpoint.get(_RANDOM_STATES, [])
+
+    def on_fit_start(self) -> None:
+        states, self._restored_random_states = self._restored_random_states, []
+        if len(states) == self.trainer.world_size:
+            set_random_state(states[self.global_rank], self.device)
+
+
+def _default_penalty() -> nn.Module:
+    from circe_torch.losses import CIRCE, AutoWeight
+
+    return AutoWeight(CIRCE())
+
+
+class DomainShiftModule(PenalizedModule):
+    """Trains a network to ignore a shortcut or a domain, so that it holds up when that shifts.
+
+    Logs `loss`, `mse` or `accuracy`, and `worst_group_error` for each evaluation loader, under
+    the loader's key where they come in a dict. The arguments are those of `PenalizedModule`.
+
+    Example:
+        >>> module = DomainShiftModule(nn.Linear(4, 1), task="regression")
+        >>> module.penalty.is_fitted  # Trainer.fit fits it
+        False
+    """
+
+
+class FairnessModule(PenalizedModule):
+    """Trains a network whose output tells nothing of a sensitive attribute, given the outcome.
+
+    Logs what `DomainShiftModule` does; for classifiers also `odds_gap` and `parity_gap`; and for
+    regression and binary tasks `nuisance_r2`. The arguments are those of `PenalizedModule`.
+
+    Example:
+        >>> module = FairnessModule(nn.Linear(4, 1), task="binary", conditional=False)
+        >>> module.given(torch.tensor([0, 1])) is None  # demographic parity ignores the outcome
+        True
+    """
+
+    def measure(self, rows: dict[str, Any]) -> dict[str, float]:
+        predictions, target, nuisance = rows["predictions"], rows["target"], rows["nuisance"]
+        measures = super().measure(rows)
+        if self.task.classifies:
+            measures["odds_gap"] = metrics.odds_gap(predictions, nuisance, given=target)
+            measures["parity_gap"] = metrics.parity_gap(predictions, nuisance)
+        if rows["scores"] is not None:
+            given = self.given(target)
+            measures["nuisance_r2"] = metrics.nuisance_r2(rows["scores"], nuisance, given=given)
+        return measures

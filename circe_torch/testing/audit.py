@@ -1,0 +1,131 @@
+"""Testing a trained model on the rows of a loader."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from circe_torch.batches import (
+    OUTPUT,
+    Layers,
+    concatenate,
+    layer_names,
+    read_batch,
+    run_network,
+    to_host,
+)
+from circe_torch.testing.result import IndependenceResult
+
+
+def audit(
+    model: nn.Module,
+    loader: Iterable[Any],
+    *,
+    layer: Layers = None,
+    conditional: bool = True,
+    method: Callable[..., IndependenceResult] | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> IndependenceResult:
+    """Test whether a model's output is independent of the nuisance, given the target.
+
+    Use rows that the model was neither trained nor selected on. The model runs in evaluation mode
+    on its own device; its mode and the global random state are left as they were.
+
+    Args:
+        model: A network, or a Lightning module that holds one.
+        loader: Gives batches `(inputs, target, nuisance)`, or dicts with those keys. A dict may
+            also hold `groups`, the person or place of each row, where these repeat.
+        layer: The name of a layer, or several, to test instead of the output.
+        conditional: `False` tests plain independence. So does a module that was trained for it.
+        method: The test; by default `split_kci` (Pogodin et al., arXiv 2402.13196).
+        seed: Of the test, and of the loader's shuffling.
+        **options: For the test, such as `alpha`.
+
+    Example:
+        >>> noise = torch.randn(300, 2, generator=torch.Generator().manual_seed(0))
+        >>> target, nuisance = noise[:, 0], noise.sum(1)
+        >>> batches = [(nuisance[:, None], target, nuisance)]  # the shortcut is the only input
+        >>> audit(nn.Identity(), batches).rejected
+        True
+    """
+    if "groups" in options:
+        raise ValueError("groups must be a key of dict batches, since a loader may shuffle")
+    with _evaluating(model), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        parts = [extract_rows(model, batch, layer) for batch in loader]
+    if not parts:
+        raise ValueError("loader gave no batches")
+    return audit_rows(
+        model,
+        concatenate(parts),
+        layer=layer,
+        conditional=conditional,
+        method=method,
+        seed=seed,
+        **options,
+    )
+
+
+def extract_rows(model: nn.Module, batch: Any, layer: Layers) -> dict[str, Any]:
+    """One batch's `features`, `target`, `nuisance` and `groups`, on the host."""
+    inputs, target, nuisance = read_batch(batch)
+    weights = chain(model.parameters(), model.buffers())
+    weight = next((weight for weight in weights if weight.is_floating_point()), None)
+    if weight is not None:
+        inputs = tree_map_only(Tensor, lambda part: _like(weight, part), inputs)
+    with torch.no_grad():
+        features = torch.cat(list(run_network(model, inputs, layer)[1].values()), dim=1)
+    groups = batch.get("groups") if isinstance(batch, Mapping) else None
+    return to_host({"features": features, "target": target, "nuisance": nuisance, "groups": groups})
+
+
+def audit_rows(
+    model: nn.Module,
+    rows: dict[str, Any],
+    *,
+    layer: Layers,
+    conditional: bool = True,
+    method: Callable[..., IndependenceResult] | None = None,
+    **options: Any,
+) -> IndependenceResult:
+    """Run the test on what `extract_rows` gave."""
+    from circe_torch.testing import split_kci
+
+    # This package's Lightning modules know how to read their target, and whether it counts.
+    given = rows["target"] if conditional else None
+    if conditional and callable(getattr(model, "given", None)):
+        given = model.given(given)  # type: ignore[operator]
+    if given is not None:
+        options["given"] = given
+    if rows["groups"] is not None:
+        options["groups"] = rows["groups"]
+    result = (method or split_kci)(rows["features"], rows["nuisance"], **options)
+    layers = [name if name == OUTPUT else f"layer {name!r}" for name in layer_names(layer)]
+    names = {"features": f"the model's {' with '.join(layers)}"}
+    if given is not None:
+        names["given"] = "the target"
+    if result.names.get("nuisance", "nuisance") == "nuisance":
+        names["nuisance"] = "the nuisance"
+    return replace(result, names=result.names | names)
+
+
+def _like(weight: Tensor, inputs: Tensor) -> Tensor:
+    return inputs.to(weight.device, weight.dtype if inputs.is_floating_point() else None)
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    # A frozen part of a model in training has a mode of its own.
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

@@ -1,0 +1,67 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from circe_torch.metrics import nuisance_r2, odds_gap, parity_gap, worst_group_error
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("classes", [2, 4])
+def test_gaps_equal_their_definitions(seed, classes):
+    rng = np.random.default_rng(seed)
+    decisions, target = rng.integers(classes, size=(2, 300))
+    group = rng.choice(["a", "b", "NA"], 300)
+
+    def spread(label, rows):
+        return np.ptp([np.mean(decisions[rows & (group == g)] == label) for g in set(group)])
+
+    labels = [1] if classes == 2 else range(classes)
+    odds = np.mean([spread(k, target == k) + spread(k, target != k) for k in labels])
+    assert odds_gap(decisions, group, given=target) == pytest.approx(odds)
+    assert parity_gap(decisions, group) == pytest.approx(
+        np.mean([spread(k, target >= 0) for k in labels])
+    )
+
+
+def test_a_group_without_positives_is_left_out_of_that_rate():
+    assert odds_gap([1, 0, 0, 1], ["a", "a", "b", "b"], given=[1, 0, 0, 0]) == 0.5
+
+
+def test_classes_may_be_words_in_any_order():
+    assert odds_gap(["no", "yes"] * 2, [0, 0, 1, 1], given=["yes", "no", "no", "yes"]) == 2
+
+
+def test_numbers_are_cut_at_quartiles_and_the_worst_column_counts():
+    age = np.linspace(20, 60, 100)
+    nuisance = pd.DataFrame({"sex": ["f", "m"] * 50, "age": age})
+    assert worst_group_error(age > 55, nuisance) == pytest.approx(13 / 25)
+    assert parity_gap(age > 50, nuisance) == 1
+
+
+@pytest.mark.parametrize("slope", [0, 0.5, 2])
+def test_nuisance_r2_is_the_squared_partial_correlation_of_normal_data(slope):
+    target, own, noise = np.random.default_rng(0).normal(size=(3, 5000))
+    scores, nuisance = 3 * target + slope * own + noise, 1e6 + target + own
+    expected = slope**2 / (slope**2 + 1)
+    assert nuisance_r2(scores, nuisance, given=target) == pytest.approx(expected, abs=0.02)
+
+
+def test_nuisance_r2_sees_effects_that_cancel_between_classes():
+    rng = np.random.default_rng(0)
+    target, nuisance = rng.integers(2, size=1000), rng.normal(size=1000)
+    assert nuisance_r2((2 * target - 1) * nuisance, nuisance, given=target) > 0.99
+
+
+def test_nuisance_r2_is_zero_where_nothing_is_left_to_explain():
+    target, nuisance = np.random.default_rng(0).normal(size=(2, 200))
+    assert nuisance_r2(target, nuisance, given=target) == 0
+    assert nuisance_r2(np.ones(200), nuisance, given=target) == 0
+
+
+@pytest.mark.parametrize(
+    ("decisions", "nuisance", "message"),
+    [([0.2, 0.7], [0, 1], "threshold the scores"), ([0, 1], [0, 1, 1], "nuisance has 3 rows")],
+)
+def test_bad_input_is_named(decisions, nuisance, message):
+    with pytest.raises(ValueError, match=message):
+        parity_gap(decisions, nuisance)
