@@ -120,7 +120,7 @@ def _read_spreadsheet(path: Path, sheet: str | None, decimal: str | None) -> Tab
             if sheet is not None and sheet not in sheets:
                 raise ValueError(f"no sheet {sheet!r}; the sheets are {sheets}")
             sheet = sheets[0] if sheet is None else sheet
-            grid = book.parse(sheet, header=None, dtype=str, na_filter=False)
+            grid = pd.read_excel(book, sheet, header=None, dtype=str, na_filter=False)
     except CalamineError as error:
         raise ValueError(f"not a readable spreadsheet ({error})") from error
     names, cells = split_header(grid.astype("string[pyarrow]"), allow_margin=True)
