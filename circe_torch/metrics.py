@@ -5,6 +5,7 @@ With several nuisance columns they report the worst one; for intersections, pass
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -93,8 +94,8 @@ def nuisance_r2(scores: Data, nuisance: Data, *, given: Data = None) -> float:
     """
     values = read(as_numbers(scores), "scores").values.cpu()
     values = values - values.mean(0)
-    controls = _splines(_read_beside(values, given, "given"), pieces=8)
-    attributes = _splines(_read_beside(values, nuisance, "nuisance"), pieces=4)
+    controls = splines(_read_beside(values, given, "given"), pieces=8)
+    attributes = splines(_read_beside(values, nuisance, "nuisance"), pieces=4)
     if controls.shape[1] * attributes.shape[1] <= min(_MAX_INTERACTIONS, len(values) // 10):
         both = (controls[:, :, None] * attributes[:, None, :]).flatten(1)
     else:
@@ -121,7 +122,8 @@ def _confusions(decisions: Data, nuisance: Data, target: Data) -> Iterator[Tenso
         raise ValueError("decisions must be classes, but holds fractions: threshold the scores")
     column = _column(predicted)
     _column(_read_beside(column, as_labels(target), "given"))
-    truth = predicted.schema.encode(target).cpu()[:, 0]
+    # The same table must number the classes of both, whatever the columns are called.
+    truth = replace(predicted.schema, name="given", columns=("",)).encode(target).cpu()[:, 0]
     classes, (column, truth) = torch.stack([column, truth]).unique(return_inverse=True)
     for codes in group_codes(_read_beside(column, nuisance, "nuisance")):
         groups = codes.argsort().split(codes.bincount().tolist())
@@ -157,7 +159,7 @@ def _quantiles(column: Tensor, pieces: int) -> Tensor:
     return column.sort().values[positions]
 
 
-def _splines(variable: Variable, pieces: int) -> Tensor:
+def splines(variable: Variable, pieces: int) -> Tensor:
     """A constant, an indicator for each label, and a ramp between each pair of quantiles."""
     basis = [torch.ones(len(variable), 1, dtype=torch.float64)]
     for index, column in enumerate(variable.values.cpu().double().T):
@@ -169,8 +171,12 @@ def _splines(variable: Variable, pieces: int) -> Tensor:
     return torch.cat(basis, dim=1)
 
 
-def _residual_variance(values: Tensor, basis: Tensor) -> float:
+def least_squares(values: Tensor, basis: Tensor) -> tuple[Tensor, int]:
+    """The residuals of `values` on the columns of `basis`, and their degrees of freedom."""
     fit = torch.linalg.lstsq(basis.T @ basis, basis.T @ values, rcond=1e-12, driver="gelsd")
-    freedom = len(values) - fit.rank.item()
-    squares = (values - basis @ fit.solution).square().sum().item()
-    return squares / freedom if freedom > 0 else float("nan")
+    return values - basis @ fit.solution, len(values) - int(fit.rank)
+
+
+def _residual_variance(values: Tensor, basis: Tensor) -> float:
+    residuals, freedom = least_squares(values, basis)
+    return residuals.square().sum().item() / freedom if freedom > 0 else float("nan")

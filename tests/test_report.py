@@ -42,3 +42,9 @@ def test_a_table_rounds_numbers_and_leaves_gaps_blank():
     page.table([{"a": 0.123456, "b": 12345, "c": True}, {"a": float("nan"), "d": "x"}])
     cells = re.findall(r"<td[^>]*>(.*?)</td>", page.render())
     assert cells == ["0.123", "12,345", "yes", "", "", "", "", "x"]
+
+
+def test_a_columns_decimals_line_up_but_no_small_number_becomes_zero():
+    page = Page("title")
+    page.table([{"a": value} for value in (6.287, 4.4, -0.672, 3e-5)])
+    assert re.findall(r"<td[^>]*>(.*?)</td>", page.render()) == ["6.29", "4.40", "-0.67", "3e-05"]

@@ -1,0 +1,1 @@
+"""`circe-audit`: test a table of predictions from the command line."""

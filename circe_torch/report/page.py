@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
@@ -45,8 +46,9 @@ class Page:
     def table(self, rows: Sequence[Mapping[str, Any]]) -> None:
         """Add a table with a column for each key. Numbers are rounded and aligned right."""
         names = list(dict.fromkeys(name for row in rows for name in row))
-        numeric = [any(_is_number(row.get(name)) for row in rows) for name in names]
-        cells = [[_format(row.get(name)) for name in names] for row in rows]
+        columns = [[row.get(name) for row in rows] for name in names]
+        numeric = [any(map(_is_number, column)) for column in columns]
+        cells = list(zip(*map(_format_column, columns), strict=True))
         self._add("table", names=names, numeric=numeric, rows=cells)
 
     def figure(self, figure: Figure, caption: str) -> None:
@@ -99,11 +101,20 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def _format(value: Any) -> str:
+def _format_column(values: Sequence[Any]) -> list[str]:
+    """Every fraction gets the decimals that show three digits of the largest, so they line up."""
+    sizes = [abs(value) for value in values if _is_number(value) and 0 < abs(value) < math.inf]
+    decimals = min(3, max(0, 2 - math.floor(math.log10(max(sizes, default=1)))))
+    return [_format(value, decimals) for value in values]
+
+
+def _format(value: Any, decimals: int) -> str:
     if value is None or value != value:
         return ""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if not _is_number(value):
         return str(value)
-    return f"{value:,.0f}" if isinstance(value, Integral) or abs(value) >= 100 else f"{value:.3g}"
+    if isinstance(value, Integral):
+        return f"{value:,}"
+    return f"{value:.2g}" if 0 < abs(value) < 0.99 * 10**-decimals else f"{value:,.{decimals}f}"

@@ -1,0 +1,221 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from circe_torch.cli.main import METHODS, main
+from circe_torch.testing import gcm, split_kci
+
+ROWS = 400
+
+
+@pytest.fixture(scope="module")
+def frame():
+    """`fair` follows the outcome alone, which race predicts; `biased` adds 1 for one race."""
+    rng = np.random.default_rng(0)
+    race = rng.choice(["NA", "EU", "<b>$x$</b>"], ROWS)
+    outcome = (rng.random(ROWS) < np.where(race == "NA", 0.75, 0.3)).astype(int)
+    fair = 2 * outcome + rng.normal(size=ROWS)
+    columns = {"race": race, "outcome": outcome, "fair": fair, "biased": fair + (race == "NA")}
+    columns |= {"age": rng.integers(18, 80, ROWS), "person": np.arange(ROWS) // 2}
+    return pd.DataFrame(columns | {f"emb_{i}": rng.normal(size=ROWS) for i in range(3)})
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_the_table(frame, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    frame.to_csv("t.csv", index=False)
+
+
+@pytest.fixture
+def run(capsys):
+    def command(line, file="t.csv"):
+        try:
+            status = main([file, *line.split()])
+        except SystemExit as stop:
+            status = stop.code
+        captured = capsys.readouterr()
+        return status, captured.out, captured.err
+
+    return command
+
+
+@pytest.fixture
+def result_of(run):
+    return lambda line, **options: json.loads(run(line + " --json", **options)[1])
+
+
+def test_json_is_the_librarys_split_kci(result_of, frame):
+    printed = result_of("--features fair --nuisance race --given outcome --seed 3")
+    expected = split_kci(frame["fair"], frame["race"], given=frame["outcome"], seed=3)
+    assert (printed["p_value"], printed["rejected"], printed["n"]) == (
+        expected.p_value,
+        False,
+        ROWS,
+    )
+
+
+def test_only_dependence_under_the_flag_exits_1(run):
+    question = "--nuisance race --given outcome --features"
+    assert run(f"{question} biased")[0] == 0
+    assert run(f"{question} biased --fail-on-dependence")[0] == 1
+    assert run(f"{question} fair --fail-on-dependence")[0] == 0
+
+
+def test_the_verdicts_say_what_was_and_was_not_shown(run):
+    found, clear = (
+        " ".join(run(f"--features {name} --nuisance race --given outcome")[1].split())
+        for name in ("biased", "fair")
+    )
+    assert found.startswith(
+        "Dependence found: biased is related to race, even among rows with the same outcome."
+    )
+    assert "higher where race is NA" in found
+    assert clear.startswith("No dependence found")
+    assert "no proof of independence" in clear
+
+
+def test_several_nuisances_are_tested_together_and_alone_with_a_correction(result_of):
+    printed = result_of("--features biased --nuisance race age --given outcome")
+    tests = printed["tests"]
+    assert [(test["nuisance"], test["rejected"]) for test in tests] == [
+        (["race", "age"], True),
+        (["race"], True),
+        (["age"], False),
+    ]
+    smallest = min(test["uncorrected_p_value"] for test in tests)
+    assert printed["p_value"] == pytest.approx(3 * smallest)
+
+
+def test_a_strict_level_can_still_be_reached(result_of):
+    line = "--features biased --nuisance race age --given outcome --alpha 0.001"
+    assert result_of(line)["rejected"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_finds_the_bias(result_of, method):
+    given = "" if method == "hsic" else "--given outcome"
+    assert result_of(f"--features biased --nuisance race {given} --test {method}")["rejected"]
+
+
+def test_groups_reach_the_test(result_of, frame):
+    printed = result_of(
+        "--features fair --nuisance race --given outcome --test gcm --groups person"
+    )
+    variables = frame["fair"], frame["race"]
+    expected = gcm(*variables, given=frame["outcome"], groups=frame["person"].astype(str))
+    assert printed["p_value"] == expected.p_value != gcm(*variables, given=frame["outcome"]).p_value
+
+
+def test_features_may_come_from_array_files(result_of, frame):
+    block = frame.filter(like="emb_").to_numpy()
+    np.save("emb.npy", block)
+    np.savez("all.npz", emb=block, race=frame["race"].to_numpy(str), outcome=frame["outcome"])
+    torch.save(torch.tensor(block), "vectors.pt")
+    rest = "--nuisance race --given outcome --test gcm"
+    expected = result_of(f"--features emb_* {rest}")["p_value"]
+    for features in ("emb.npy", "all.npz:emb", "vectors.pt"):
+        assert result_of(f"--features {features} {rest}")["p_value"] == expected
+    assert result_of(f"--features emb {rest}", file="all.npz")["p_value"] == expected
+
+
+def test_dropped_rows_leave_the_array_beside_the_table_in_step(run, result_of, frame):
+    np.save("score.npy", frame["fair"].to_numpy())
+    frame.assign(race=frame["race"].mask(frame.index < 7)).to_csv("t.csv", index=False)
+    rest = "--nuisance race --given outcome --test gcm"
+    assert "7 of 400 rows have a missing value" in run(f"--features fair {rest}")[2]
+    beside = result_of(f"--features score.npy {rest} --drop-missing")
+    assert (beside["n"], beside["dropped_rows"]) == (ROWS - 7, 7)
+    assert beside["p_value"] == result_of(f"--features fair {rest} --drop-missing")["p_value"]
+
+
+def test_a_score_with_few_values_is_numbers_unless_declared(result_of, frame):
+    frame.assign(stars=frame["fair"].clip(0, 4).round()).to_csv("t.csv", index=False)
+    line = "--features stars --nuisance race --test gcm"
+    assert result_of(line)["columns"]["features"] == "numbers"
+    assert result_of(f"{line} --labels stars")["columns"]["features"] == "labels"
+
+
+def test_the_reading_of_a_column_can_be_overridden(result_of):
+    line = "--features fair --nuisance age --given outcome --test gcm"
+    assert result_of(line)["columns"] == {
+        "features": "numbers",
+        "nuisance": "numbers",
+        "given": "labels",
+    }
+    swapped = result_of(f"{line} --labels age --numbers outcome")["columns"]
+    assert (swapped["nuisance"], swapped["given"]) == ("labels", "numbers")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("--features biassed --nuisance race", "no column 'biassed'; the nearest is 'biased'"),
+        ("--features fair", "required: --nuisance"),
+        ("--features * --nuisance race", "'race' is in both --features and --nuisance"),
+        ("--features fair --nuisance race --alpha 5", "alpha must lie"),
+        ("--features fair --nuisance race --alpha 1e-9", "--alpha must be at least"),
+        ("--features fair --nuisance race --given outcome --test hsic", "takes no --given"),
+        ("--features fair --nuisance race --numbers race", "--numbers names 'race'"),
+        ("--features fair --nuisance race --report t.csv", "must end in .html"),
+        ("--features short.npy --nuisance race", "short.npy has 3 rows, but t.csv has 400"),
+        ("--features two.npz --nuisance race", "pick one, as in two.npz:a"),
+        ("--features absent.npy --nuisance race", "absent.npy: no such file"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(run, line, cause):
+    np.save("short.npy", np.ones(3))
+    np.savez("two.npz", a=np.ones(ROWS), b=np.ones(ROWS))
+    status, out, err = run(line)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert cause in err
+
+
+def test_the_report_has_every_section_and_keeps_labels_as_text(run):
+    run("--features biased emb_* --nuisance race age --given outcome --report out/audit.html")
+    html = Path("out/audit.html").read_text(encoding="utf-8")
+    for part in (
+        "Dependence found",
+        "Effect size",
+        "Gaps by race",
+        "group&#39;s biased lies",
+        "Gaps by age",
+        "Where the dependence sits",
+        "The regressions",
+        "How each column was read",
+        "&lt;b&gt;$x$&lt;/b&gt;",
+    ):
+        assert part in html
+    assert "<b>" not in html
+
+
+def test_the_report_of_decisions_gives_the_odds_gap(run, frame):
+    decision = (frame["biased"] > 1).astype(int)
+    frame.assign(decision=decision).to_csv("t.csv", index=False)
+    run("--features decision --nuisance race --given outcome --report a.html")
+    rates = decision.groupby([frame["race"], frame["outcome"]]).mean().unstack()
+    gap = 100 * (rates.max() - rates.min()).sum()
+    assert f"{gap:.1f} points (odds gap)" in Path("a.html").read_text(encoding="utf-8")
+
+
+def test_help_loads_nothing_slow():
+    script = (
+        "import sys; from circe_torch.cli.main import build_parser; build_parser().format_help(); "
+        "sys.exit(' '.join({'torch', 'numpy', 'pandas'} & set(sys.modules)) or 0)"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_the_compas_score_depends_on_race_given_recidivism(result_of):
+    path = Path(os.environ.get("CIRCE_DATA_DIR", "."), "compas", "compas-scores-two-years.csv")
+    if not path.exists():
+        pytest.skip("needs the COMPAS file under CIRCE_DATA_DIR")
+    line = "--features decile_score --nuisance race --given two_year_recid"
+    printed = result_of(line, file=str(path))
+    assert (printed["rejected"], printed["n"]) == (True, 7214)
