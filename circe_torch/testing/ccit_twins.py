@@ -1,0 +1,130 @@
+"""Real rows and their nearest-neighbour imitations, as inputs for `ccit`'s classifiers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from circe_torch.embedding.smoother import leave_one_out_residuals
+from circe_torch.embedding.tuning import leading_components
+from circe_torch.inputs import Variable, class_codes, varying_columns
+from circe_torch.kernels.scales import standardise
+
+MAX_INDICATORS = 32
+COMPONENTS = 3
+PREDICTION_WEIGHT = 3.0
+"""In the search for neighbours, what ``given`` predicts counts this much more than ``given``."""
+LABEL_WEIGHT = 100.0
+"""Far enough that a neighbour has the same labels whenever one can."""
+
+
+class Twins(NamedTuple):
+    """The classifiers' inputs for some rows, followed by those for their imitations."""
+
+    full: np.ndarray
+    reduced: np.ndarray
+    is_real: np.ndarray
+    neighbours: np.ndarray
+
+
+class _Side(NamedTuple):
+    """The features or the nuisance, and leading components of its two parts."""
+
+    columns: np.ndarray
+    residual: np.ndarray
+    predicted: np.ndarray
+    quality: float
+
+    @staticmethod
+    def prepare(variable: Variable, given: Variable) -> "_Side":
+        """Subtract what ``given`` predicts, or the features would help as a proxy for it."""
+        numbers, labels = _encode(variable)
+        raw = torch.cat([numbers, labels], 1)
+        values = standardise(raw)
+        if given.is_constant:
+            residual, predicted = values - values.mean(0), values[:, :0]
+        else:
+            residual = leave_one_out_residuals(raw, given)
+            predicted = leading_components(values - residual)
+        # Labels stay whole: the residual of a label gives the prediction away exactly.
+        columns = torch.cat([residual[:, : numbers.shape[1]], labels], 1)
+        parts = columns, leading_components(residual)[:, :COMPONENTS], predicted[:, :COMPONENTS]
+        quality = 1 - float(residual.square().mean() / values.var(0, correction=0).mean())
+        columns_, residual_, predicted_ = (part.cpu().numpy() for part in parts)
+        return _Side(columns_, residual_, predicted_, quality)
+
+
+@dataclass(frozen=True)
+class Table:
+    """All rows, ready to be split.
+
+    Attributes:
+        context: What both classifiers see of ``given``.
+        places: The coordinates in which neighbours are found.
+        ties: Equal for rows whose ``given`` is equal.
+    """
+
+    x: _Side
+    y: _Side
+    context: np.ndarray
+    places: np.ndarray
+    ties: np.ndarray
+    quality: dict[str, float]
+
+    @staticmethod
+    def prepare(features: Variable, nuisance: Variable, given: Variable) -> "Table":
+        x, y = _Side.prepare(features, given), _Side.prepare(nuisance, given)
+        raw, indicators = _encode(given)
+        numbers = (standardise(raw) if raw.numel() else raw).cpu().numpy()
+        labels, predicted = indicators.cpu().numpy(), np.hstack([x.predicted, y.predicted])
+        # Among many columns no neighbour is close in all, so it must be close in what matters.
+        spread = numbers / np.sqrt(max(numbers.shape[1], 1))
+        places = np.hstack([spread, LABEL_WEIGHT * labels, PREDICTION_WEIGHT * predicted])
+        quality = {} if given.is_constant else {"features": x.quality, "nuisance": y.quality}
+        # For class means the prediction adds nothing, and its leave-one-out part is noise.
+        seen = [labels] if given.schema.all_labels else [numbers, labels, predicted]
+        ties = class_codes(given.values).cpu().numpy()
+        return Table(x, y, np.hstack(seen), places, ties, quality)
+
+    def twins(self, rows: np.ndarray) -> Twins:
+        neighbours = nearest_neighbours(self.places[rows], self.ties[rows])
+        own, source = np.tile(rows, 2), np.concatenate([rows, rows[neighbours]])
+        reduced = np.hstack([self.y.columns[source], self.context[own]])
+        # Neither variable alone tells twins apart, so a greedy tree needs their product to start.
+        products = self.x.residual[own, :, None] * self.y.residual[source, None, :]
+        full = np.hstack([reduced, self.x.columns[own], products.reshape(len(own), -1)])
+        return Twins(full, reduced, np.repeat([1, 0], len(rows)), neighbours)
+
+
+def _encode(variable: Variable) -> tuple[Tensor, Tensor]:
+    """The numeric columns that vary, and indicators of the labels (codes, if there are many)."""
+    values, labels = variable.values, variable.schema.labels
+    varying = varying_columns(values).nonzero()[:, 0].tolist()
+    blocks = [values[:, :0]]
+    for column in (j for j in varying if j in labels):
+        codes = class_codes(values[:, [column]])
+        if codes.max() >= MAX_INDICATORS:
+            blocks.append(codes[:, None].to(values.dtype))
+        else:
+            indicators = torch.nn.functional.one_hot(codes).to(values.dtype)
+            blocks.append(indicators[:, 1:] if codes.max() == 1 else indicators)
+    return values[:, [j for j in varying if j not in labels]], torch.cat(blocks, 1)
+
+
+def nearest_neighbours(places: np.ndarray, ties: np.ndarray) -> np.ndarray:
+    """Each row's nearest other row. Tied rows pair off, so that no one row serves them all."""
+    from sklearn.neighbors import NearestNeighbors
+
+    order = np.argsort(ties, kind="stable")
+    first, stop = (np.searchsorted(ties[order], ties[order], side) for side in ("left", "right"))
+    partner = first + ((np.arange(len(ties)) - first) ^ 1)
+    neighbours = np.empty_like(order)
+    neighbours[order] = order[np.where(partner < stop, partner, partner - 2)]
+    alone = order[stop - first == 1]
+    if len(alone):
+        search = NearestNeighbors(algorithm="kd_tree" if places.shape[1] <= 10 else "brute")
+        nearest, second = search.fit(places).kneighbors(places[alone], 2, return_distance=False).T
+        neighbours[alone] = np.where(nearest == alone, second, nearest)
+    return neighbours
