@@ -12,7 +12,7 @@ from torch import Tensor
 from circe_torch.state import record, widest_float
 
 Data = Any
-"""A tensor, array, list, Series, DataFrame or dict of columns, of shape (n,), (n, d) or (n, ...)."""
+"""A tensor, array, list, Series, DataFrame or dict of columns, with a row for each sample."""
 
 FEW_VALUES = 10
 """A numeric column that repeats at most this many values holds labels."""
@@ -47,6 +47,7 @@ class Schema:
         labels: The positions of the columns that hold labels.
         tables: For each column of text, its labels in order of first appearance.
         fractional: Label columns with values such as 0.1, which differ between dtypes.
+        guessed: The columns whose kind was decided from their values, not declared.
     """
 
     name: str
@@ -54,6 +55,7 @@ class Schema:
     labels: tuple[int, ...]
     tables: dict[int, tuple[str, ...]]
     fractional: tuple[int, ...] = ()
+    guessed: tuple[int, ...] = ()
 
     @staticmethod
     def infer(data: Data, name: str) -> "Schema":
@@ -149,7 +151,9 @@ def read(data: Data, name: str, rows: int = 0) -> Variable:
     tables = {column: tuple(dict.fromkeys(text)) for column, text in parsed.text.items()}
     labels = _label_columns(data, parsed, name)
     fractional = tuple(j for j in labels if parsed.numbers[:, j].frac().any())
-    schema = Schema(name, parsed.names, labels, tables, fractional)
+    undeclared = "" if isinstance(data, _Declared) else parsed.kinds
+    guessed = tuple(j for j, kind in enumerate(undeclared) if kind != "l")
+    schema = Schema(name, parsed.names, labels, tables, fractional, guessed)
     return Variable(schema._encode(parsed), schema)
 
 

@@ -26,88 +26,101 @@ MAX_CLASSES = 2000
 
 
 class Smoother(ABC):
-    """A linear map S from outputs to fitted values. The residuals are (I − S) outputs."""
+    """A linear map S from the outputs of the first ``fitting`` rows to predictions for all rows."""
+
+    fitting: int
 
     leverage: Tensor
-    """The diagonal of S."""
+    """The diagonal of S, for the fitting rows."""
 
     variance: Tensor
-    """The diagonal of (I − S)²: each residual's variance when the noise has variance 1."""
+    """Each residual's variance when the noise has variance 1."""
 
     @abstractmethod
-    def fitted(self, outputs: Tensor) -> Tensor:
-        """S ``outputs``, for (n, p) outputs."""
-
-    @abstractmethod
-    def covariance(self, rows: Tensor) -> Tensor:
-        """The block of (I − S)² at the given rows, off its diagonal."""
-
     def residual(self, outputs: Tensor) -> Tensor:
-        centred = outputs - outputs.mean(0)
-        return centred - self.fitted(centred)
+        """(I − S) ``outputs``, for (n, p) outputs."""
 
 
 class ClassSmoother(Smoother):
-    """Class means."""
+    """Class means. A class with no fitting row has no prediction, so its residuals are zero."""
 
-    def __init__(self, given: Tensor) -> None:
-        self.codes = class_codes(given)
-        self.leverage = 1 / self.codes.bincount()[self.codes].to(given.dtype)
-        self.variance = 1 - self.leverage
+    def __init__(self, given: Tensor, fitting: int) -> None:
+        self.fitting, self.codes = fitting, class_codes(given)
+        self.classes = int(self.codes.max()) + 1
+        counts = self.codes[:fitting].bincount(minlength=self.classes)[self.codes].to(given.dtype)
+        self.seen, self.share = counts > 0, 1 / counts.clamp_min(1)
+        self.leverage = self.share[:fitting]
+        self.variance = torch.cat([1 - self.leverage, 1 + self.share[fitting:]]).clamp_min(1e-6)
 
-    def fitted(self, outputs: Tensor) -> Tensor:
-        sums = outputs.new_zeros(int(self.codes.max()) + 1, outputs.shape[1])
-        return sums.index_add_(0, self.codes, outputs)[self.codes] * self.leverage[:, None]
-
-    def covariance(self, rows: Tensor) -> Tensor:
-        return -self.leverage[rows] * (self.codes[rows, None] == self.codes[rows])
+    def residual(self, outputs: Tensor) -> Tensor:
+        sums = outputs.new_zeros(self.classes, outputs.shape[1])
+        sums.index_add_(0, self.codes[: self.fitting], outputs[: self.fitting])
+        return (outputs - sums[self.codes] * self.share[:, None]) * self.seen[:, None]
 
 
 class KernelSmoother(Smoother):
     """Kernel ridge regression in the form S = ZZᵀ."""
 
-    def __init__(self, kernel: RegressionKernel, given: Tensor) -> None:
-        rows = len(given)
-        if kernel.design.classes > MAX_CLASSES:
-            raise ValueError(
-                f"given mixes numbers with {kernel.design.classes} distinct labels, over the "
-                f"limit of {MAX_CLASSES}"
-            )
-        budget = min(640, max(256, round(40 * rows**0.25)))
+    def __init__(self, kernel: RegressionKernel, given: Tensor, fitting: int) -> None:
+        self.fitting, rows, wide = fitting, len(given), given.dtype
+        budget = min(640, max(256, round(40 * fitting**0.25)))
         max_rank = budget + kernel.design.classes + len(kernel.design.numbers)
-        basis, features = factorise(kernel, given, max_rank, RIDGE * min(0.03, 10 / rows))
+        tolerance = RIDGE * min(0.03, 10 / fitting)
+        basis, features = factorise(kernel, given, max_rank, tolerance)
         self.chunks = list(chunks(rows, basis.rank))
         # float32 halves the memory of large problems, and its rounding is far below the noise.
-        stored = given.dtype if rows * basis.rank < 2**24 else torch.float32
+        stored = wide if rows * basis.rank < 2**24 else torch.float32
         self.factor = given.new_empty(rows, basis.rank, dtype=stored)
-        identity = torch.eye(basis.rank, dtype=given.dtype, device=given.device)
+        identity = torch.eye(basis.rank, dtype=wide, device=given.device)
         gram = RIDGE * identity
         for chunk in self.chunks:
             self.factor[chunk] = basis(given[chunk]) if features is None else features[chunk]
-            block = self.factor[chunk].to(given.dtype)
+            block = self.factor[:fitting][chunk].to(wide)
             gram.addmm_(block.T, block)
         root = torch.linalg.solve_triangular(torch.linalg.cholesky(gram).T, identity, upper=True)
-        self.middle = -identity - RIDGE * root.T @ root  # ZᵀZ − 2I
-        self.leverage, self.variance = given.new_empty(2, rows)
+        self.inner = identity - RIDGE * root.T @ root  # ZᵀZ over the fitting rows
+        norms, self.variance = given.new_empty(2, rows)
         for chunk in self.chunks:
-            self.factor[chunk] = self.factor[chunk].to(given.dtype) @ root
-            block = self.factor[chunk]
-            self.leverage[chunk] = block.square().sum(1)
-            self.variance[chunk] = 1 + ((block @ self.middle.to(stored)) * block).sum(1)
+            self.factor[chunk] = block = self.factor[chunk].to(wide) @ root
+            norms[chunk] = block.square().sum(1)
+            self.variance[chunk] = 1 + ((block @ self.inner) * block).sum(1)
+        self.leverage = norms[:fitting]
+        self.variance[:fitting] -= 2 * self.leverage
         self.variance.clamp_min_(1e-6)
 
-    def fitted(self, outputs: Tensor) -> Tensor:
+    def residual(self, outputs: Tensor) -> Tensor:
+        residual = outputs - outputs[: self.fitting].mean(0)
         moments = outputs.new_zeros(self.factor.shape[1], outputs.shape[1])
         for chunk in self.chunks:
-            moments.addmm_(self.factor[chunk].to(outputs.dtype).T, outputs[chunk])
-        return torch.cat([self.factor[chunk].to(outputs.dtype) @ moments for chunk in self.chunks])
+            block = self.factor[: self.fitting][chunk].to(outputs.dtype)
+            moments.addmm_(block.T, residual[: self.fitting][chunk])
+        for chunk in self.chunks:
+            residual[chunk] -= self.factor[chunk].to(outputs.dtype) @ moments
+        return residual
 
-    def covariance(self, rows: Tensor) -> Tensor:
-        block = self.factor[rows].to(self.middle.dtype)
-        return block @ self.middle @ block.T
+    def correlation(self, rows: Tensor) -> Tensor:
+        """The correlations that fitting puts between the residuals of distinct fitting rows."""
+        block = self.factor[rows].to(self.inner.dtype) * self.variance[rows, None].rsqrt()
+        return ((block @ self.inner - 2 * block) @ block.T).fill_diagonal_(0)
 
 
-def with_reserve(kernel: RegressionKernel, rows: int) -> RegressionKernel:
+def tune_for_test(
+    given: Variable, outputs: Tensor, rows: int, effort: float = 1
+) -> RegressionKernel:
+    """Tune on ``given`` and ``outputs``, for a regression on ``rows`` rows."""
+    design = Design.fit(given)
+    if design.classes > MAX_CLASSES:
+        raise ValueError(
+            f"given mixes several columns with {design.classes} distinct labels, over the limit "
+            f"of {MAX_CLASSES}"
+        )
+    kernel = tune(
+        design, given.values, outputs, round(effort * tuning_rows(rows)), round(effort * 12)
+    )
+    return _with_reserve(kernel, rows)
+
+
+def _with_reserve(kernel: RegressionKernel, rows: int) -> RegressionKernel:
     """Give every term a least weight.
 
     Tuning sees a subsample, and drops effects too weak to show there. All the rows together would
@@ -132,8 +145,7 @@ def leave_one_out_residuals(values: Tensor, given: Variable) -> Tensor:
     outputs, c = standardise(values), given.values
     smoother: Smoother
     if has_classes(given):
-        smoother = ClassSmoother(c)
+        smoother = ClassSmoother(c, len(c))
     else:
-        kernel = tune(Design.fit(given), c, outputs, tuning_rows(len(c)))
-        smoother = KernelSmoother(with_reserve(kernel, len(c)), c)
+        smoother = KernelSmoother(tune_for_test(given, outputs, len(c)), c, len(c))
     return smoother.residual(outputs) / (1 - smoother.leverage[:, None]).clamp_min(1e-6)

@@ -12,13 +12,14 @@ from circe_torch.kernels.scales import principal_axes
 from circe_torch.sampling import subsample
 
 LEADING_OUTPUTS = 8
-_NARROWNESS_COST = 1.5  # nats; else a Gaussian narrow in every column could pose as the noise
+# A prior, in nats. Without it a Gaussian that is narrow in every column could pose as the noise.
+_NARROWNESS_COST, _AMPLITUDE_COST, _FAINT = 1.5, 0.7, 0.02
 _LOG_BOUNDS = (-10.0, 17.0)  # the upper one keeps the Gram matrix positive definite in float64
 
 
 def tuning_rows(rows: int) -> int:
-    """How many rows to tune on. The cost is cubic in them, so it grows about like ``rows``."""
-    return min(rows, 1200, max(256, round(24 * rows ** (1 / 3))))
+    """The most rows to tune on. The cost is cubic in them, so it grows about like ``rows``."""
+    return min(1200, max(256, round(24 * rows ** (1 / 3))))
 
 
 def leading_components(outputs: Tensor) -> Tensor:
@@ -123,7 +124,13 @@ class _Evidence:
         by_label = ((_inner(pull, same) - pull.sum())[None] for same in self.same)
         precisions = torch.cat([by_coordinate, *by_label])
         precisions += _NARROWNESS_COST / (1 + kernel.precisions)
-        parts = [torch.stack(weights), kernel.additive * additive, kernel.precisions * precisions]
+        amplitudes = torch.stack([0 * kernel.linear, kernel.coarse, kernel.fine])
+        pressure = _AMPLITUDE_COST * amplitudes / (_FAINT + amplitudes)
+        parts = [
+            torch.stack(weights) + pressure,
+            kernel.additive * additive,
+            kernel.precisions * precisions,
+        ]
         return loss, torch.cat(parts)
 
     def _evaluate(self, kernel: RegressionKernel) -> tuple[float, Tensor, Tensor, Tensor]:
@@ -140,6 +147,7 @@ class _Evidence:
         whitened = torch.linalg.solve_triangular(cholesky, self.outputs, upper=False)
         fit = whitened.square().sum(0).log().sum() * rows / 2
         prior = _NARROWNESS_COST * kernel.precisions.log1p().sum()
+        prior += _AMPLITUDE_COST * ((_FAINT + kernel.coarse) * (_FAINT + kernel.fine)).log()
         loss = (fit + outputs * cholesky.diagonal().log().sum() + prior).item()
         return loss if math.isfinite(loss) and not failed else math.inf, cholesky, coarse, fine
 

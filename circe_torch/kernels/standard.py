@@ -48,7 +48,7 @@ class Stationary(Kernel):
         given = torch.as_tensor(self.lengthscale, dtype=torch.float64)
         if given.ndim > 1 or not (given > 0).all():
             raise ValueError(
-                f"lengthscale must be a positive number or one for each column, got {given.tolist()}"
+                f"lengthscale must be positive, one for all columns or for each: got {given}"
             )
         object.__setattr__(self, "lengthscale", given.detach() if given.ndim else given.item())
 
