@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from circe_torch import testing
 from circe_torch.cli.gaps import Gaps, measure_gaps
 from circe_torch.cli.question import Question
-from circe_torch.inputs import Variable, read
+from circe_torch.inputs import Data, Variable, as_numbers, read
 from circe_torch.sampling import seeded
 from circe_torch.testing.result import IndependenceResult, check_alpha
 
@@ -20,6 +21,7 @@ MAX_SEPARATE = 20
 """More nuisance columns than this, an embedding for instance, are only tested together."""
 
 _MAX_DRAWS = 99_999
+_CACHE_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,8 @@ def investigate(question: Question, method: str, alpha: float, seed: int) -> Fin
         options["draws"] = max(parameters["draws"].default, needed)
 
     features = read_columns(question, "features")
-    results = [run(features, read_columns(question, "nuisance", s), **options) for s in subsets]
+    with testing.RegressionCache(_CACHE_BYTES).active():  # the features are regressed only once
+        results = [run(features, read_columns(question, "nuisance", s), **options) for s in subsets]
     corrected = holm([result.p_value for result in results])
     return Findings(question, list(map(Finding, subsets, results, corrected)))
 
@@ -140,8 +143,15 @@ def _sequential(
     if given is not None and not given.schema.all_labels:
         raise ValueError("--test sequential takes only labels as --given")
     order = torch.randperm(len(features), generator=seeded(seed))
+
+    def shuffled(variable: Variable) -> Data:
+        names, labels = variable.schema.columns, variable.schema.labels
+        frame = pd.DataFrame(variable.values[order].numpy(), columns=names)
+        return frame.astype({names[j]: "category" for j in labels}) if labels else as_numbers(frame)
+
     stream = testing.SequentialTest(alpha)
-    return stream.update(features[order], nuisance[order], given=given and given[order]).result()
+    stream.update(shuffled(features), shuffled(nuisance), given=given and shuffled(given))
+    return stream.result()
 
 
 def holm(p_values: list[float]) -> list[float]:

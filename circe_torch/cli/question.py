@@ -82,7 +82,7 @@ def _read_arrays(argument: str, taken: list[str]) -> Table:
             f"{path}:{next(iter(table.blocks))}"
         )
     names = table.pick([key]) if key else table.columns
-    cells = table.cells.iloc[:, [table.columns.index(name) for name in names]]
+    cells = table.cells.set_axis(table.columns, axis=1)[names]
     if set(names) & set(taken):
         names = [f"{path}:{name}" for name in names]
     return Table(table.source, names, cells)

@@ -55,7 +55,7 @@ def _add_gaps(page: Page, findings: Findings, nuisance: str, gaps: Gaps) -> None
     among = wording.among(findings)
     text = f"A gap is how far a group's {gaps.feature} lies above the average{among}."
     if len(question.roles["features"]) > 1:
-        text += " Of all the features, this is the one on which the groups differ most."
+        text += " Of all the features its gaps are the widest, partly by chance."
     if table["gap"].isna().all():
         text += " The gaps cannot be measured: the given columns reveal some of the groups."
     page.text(text)

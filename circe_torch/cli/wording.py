@@ -4,6 +4,7 @@ import textwrap
 
 from circe_torch.cli.findings import Finding, Findings
 
+_FEW = 4  # columns, to be named one by one
 _SOLID_GROUP = 30  # rows; a smaller group's average is too noisy to headline
 
 
@@ -97,12 +98,14 @@ def listing(names: list[str], conjunction: str) -> str:
         >>> listing(["race", "sex", "age"], "or")
         'race, sex or age'
     """
-    if len(names) > 4:
+    if len(names) > _FEW:
         return f"the {len(names):,} columns {names[0]} to {names[-1]}"
     return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _widest_gap(findings: Findings, nuisance: str) -> str | None:
+    if len(findings.question.roles["features"]) > _FEW:
+        return None  # the widest of many gaps is overstated, and names a column that no one knows
     gaps = findings.gaps[nuisance]
     table = gaps.table[gaps.table["rows"] >= _SOLID_GROUP].dropna().sort_values("gap")
     if len(table) < 2:

@@ -124,8 +124,9 @@ def _read_spreadsheet(path: Path, sheet: str | None, decimal: str | None) -> Tab
     except CalamineError as error:
         raise ValueError(f"not a readable spreadsheet ({error})") from error
     names, cells = split_header(grid.astype("string[pyarrow]"), allow_margin=True)
-    source = f"{path.name} (sheet {sheet!r} of {len(sheets)})" if len(sheets) > 1 else path.name
-    return Table(source, names, cells, decimal=decimal)
+    source = f"{path.name} (sheet {sheet!r})" if len(sheets) > 1 else path.name
+    others = [name for name in sheets if name != sheet]
+    return Table(source, names, cells, decimal=decimal, other_sheets=others)
 
 
 def _load_parquet(path: Path) -> dict[str, Any]:

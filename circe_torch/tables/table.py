@@ -5,7 +5,7 @@ import fnmatch
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import pandas as pd
@@ -24,6 +24,7 @@ class Table:
         decimal: The decimal mark, where the user has given it.
         expects_points: Whether 1.234 is a decimal when nothing else in the file tells.
         blocks: Names that stand for several columns, as that of a 2-D array does.
+        other_sheets: Where else in a spreadsheet a missing column could be.
     """
 
     source: str
@@ -32,6 +33,7 @@ class Table:
     decimal: str | None = None
     expects_points: bool = True
     blocks: Mapping[str, list[str]] = field(default_factory=dict)
+    other_sheets: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -82,8 +84,7 @@ class Table:
         cells = pd.concat(
             [self.cells, other.cells.set_axis(self.cells.index)], axis=1, ignore_index=True
         )
-        columns = self.columns + other.columns
-        return Table(self.source, columns, cells, self.decimal, self.expects_points, self.blocks)
+        return replace(self, columns=self.columns + other.columns, cells=cells)
 
     def _match(self, pattern: str) -> list[str]:
         if pattern in self.blocks:
@@ -102,10 +103,13 @@ class Table:
         nearest = max(
             simple, key=lambda n: difflib.SequenceMatcher(None, wanted, simple[n]).ratio()
         )
-        raise ValueError(f"{self.source} has no column {pattern!r}; the nearest is {nearest!r}")
+        sheets = f"; the sheet option picks one of {self.other_sheets}" if self.other_sheets else ""
+        raise ValueError(
+            f"{self.source} has no column {pattern!r}; the nearest is {nearest!r}{sheets}"
+        )
 
     def _read(self, name: str, as_labels: bool) -> pd.Series:
-        copies = [self.cells.iloc[:, i] for i, column in enumerate(self.columns) if column == name]
+        copies = [self.cells.iloc[:, position] for position in self._positions.get(name, [])]
         if not copies:
             raise ValueError(f"{self.source} has no column {name!r}")
         if not all(copy.equals(copies[0]) for copy in copies[1:]):
@@ -123,6 +127,13 @@ class Table:
         if len(self._proven_marks) == 1:
             return next(iter(self._proven_marks))
         return "." if self.expects_points and "," not in cell else None
+
+    @cached_property
+    def _positions(self) -> dict[str, list[int]]:
+        positions: dict[str, list[int]] = {}
+        for position, name in enumerate(self.columns):
+            positions.setdefault(name, []).append(position)
+        return positions
 
     @cached_property
     def _proven_marks(self) -> set[str]:

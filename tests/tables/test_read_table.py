@@ -168,6 +168,8 @@ def test_gzip_parquet_and_excel_give_the_same_values(tmp_path):
     for name in ("t.csv.gz", "t.parquet", "t.xlsx"):
         assert values(tmp_path / name) == EXPECTED
     assert values(tmp_path / "t.xlsx", ["x"], sheet="Other") == [[3]]
+    with pytest.raises(ValueError, match=r"no column 'x'.*sheet option picks one of \['Other'\]"):
+        values(tmp_path / "t.xlsx", ["x"])
     with pytest.raises(ValueError, match=r"the sheets are \['Sheet', 'Other'\]"):
         read_table(tmp_path / "t.xlsx", sheet="Third")
 
