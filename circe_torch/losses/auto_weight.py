@@ -1,0 +1,146 @@
+"""A weight for a penalty that is found during training, from the training batches alone."""
+
+import math
+from dataclasses import replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from circe_torch.inputs import Data
+from circe_torch.losses.base import Measurement
+from circe_torch.losses.penalties import ResidualPenalty
+from circe_torch.state import Fitted, record
+
+_FIRST_WEIGHT = 0.01
+_LOG_BOUNDS = (math.log(1e-12), math.log(1e14))  # wide enough for a squared error in any units
+
+_EVIDENCE_STEPS = 20  # the z-scores are averaged over about this many batches
+_SIGNIFICANT = 0.7  # over four standard errors of that average
+_RISE = 0.03  # of the log weight, in a step, for each unit of z
+_DRIFT = 0.01  # of the log weight in a step, while no dependence shows
+_HEADROOM = 8.0  # how far the weight may drift above the last one that left dependence
+
+_GAIN = 0.04  # the share of the penalty's push that the multiplier keeps from each batch
+_MEMORY_STEPS = 1000
+_DAMPING = 12.0  # the weight for each unit of the multiplier's norm; with less the two oscillate
+
+
+@record
+class Controller:
+    """What `AutoWeight` has learned so far."""
+
+    log_weight: Tensor
+    log_ceiling: Tensor
+    evidence: Tensor
+    multiplier: Tensor | None
+
+
+class AutoWeight(Fitted[Controller]):
+    """Weigh a penalty just enough to remove the dependence, with no shifted data to tune on.
+
+    An augmented Lagrangian method for the constraint ‖m‖ ≤ ``tolerance``, where m holds the
+    cross-covariances that the penalty sums. The value is `weight` times the penalty. The weight
+    starts small and rises while batches show significant dependence. The gradient also has a
+    term ⟨λ, m⟩, whose multiplier λ adds up past batches: it removes dependence too weak to show in
+    any one of them. Both adapt in training mode only, and are part of the state dict.
+
+    Args:
+        penalty: A `CIRCE`, `KCI`, `HSIC` or `GCM`.
+        tolerance: How much dependence may remain, on the scale of a correlation. Raise it, to 0.05
+            say, to give up some invariance for accuracy.
+
+    Example:
+        >>> from circe_torch import CIRCE
+        >>> target, noise = torch.randn(2, 256, generator=torch.Generator().manual_seed(0))
+        >>> penalty = AutoWeight(CIRCE()).fit(target + noise, given=target)
+        >>> first = penalty.weight
+        >>> for _ in range(50):
+        ...     loss = penalty(noise, target + noise, given=target)
+        >>> bool(penalty.weight > 10 * first)
+        True
+    """
+
+    def __init__(self, penalty: ResidualPenalty, *, tolerance: float = 0.0) -> None:
+        super().__init__()
+        if not isinstance(penalty, ResidualPenalty):
+            raise TypeError(
+                "penalty must be a CIRCE, KCI, HSIC or GCM, which average zero under independence; "
+                f"got {type(penalty).__name__}: multiply that by a fixed weight instead"
+            )
+        if not 0 <= tolerance < 1:
+            raise ValueError(f"tolerance must be at least 0 and below 1, got {tolerance}")
+        self.penalty = penalty
+        self.tolerance = float(tolerance)
+        start = torch.tensor(math.log(_FIRST_WEIGHT), dtype=torch.float32)
+        self.store(Controller(start, start, torch.zeros_like(start), None))
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether the penalty is fitted."""
+        return self.penalty.is_fitted
+
+    @property
+    def weight(self) -> Tensor:
+        """The weight that the next call will apply, as a scalar tensor."""
+        return self.fitted().log_weight.exp()
+
+    def fit(self, nuisance: Data, *, given: Data = None) -> Self:
+        """Fit the penalty. The weight stays, and the multiplier starts afresh."""
+        self.penalty.fit(nuisance, given=given)
+        return self._forget()
+
+    def refit(self, nuisance: Data, *, given: Data = None) -> Self:
+        """Refit the penalty. The weight stays, and the multiplier starts afresh."""
+        self.penalty.refit(nuisance, given=given)
+        return self._forget()
+
+    def forward(self, features: Data, nuisance: Data, *, given: Data = None) -> Tensor:
+        """The weighted penalty on a batch. The arguments are the penalty's."""
+        batch = self.penalty.measure(features, nuisance, given, steering=self.training)
+        state = self.fitted(batch.value.device)
+        loss = state.log_weight.exp() * batch.value
+        if not self.training or batch.alignment is None:
+            return loss
+        moments = batch.moments
+        if moments is not None:
+            if state.multiplier is None or state.multiplier.shape != moments.shape:
+                state = replace(state, multiplier=torch.zeros_like(moments, dtype=torch.float32))
+            push = (state.multiplier * (moments - moments.detach())).sum()  # zero, with a gradient
+            loss = loss.add(push.to(loss.dtype), alpha=2)
+        with torch.no_grad():
+            self._fitted = self._advance(state, batch)
+        return loss
+
+    def _advance(self, state: Controller, batch: Measurement) -> Controller:
+        assert batch.alignment is not None
+        usable = batch.alignment.isfinite()
+        # A finite training set has some dependence by chance, which no model should be made to fit.
+        allowed = self.tolerance**2 + 4 / self.penalty.fitted().nuisance.rows
+        z = ((batch.alignment.float() - allowed) * (batch.rows / 2**0.5)).clamp(-3, 3)
+        evidence = torch.lerp(state.evidence, z, 1 / _EVIDENCE_STEPS)
+        weight, multiplier, drift = state.log_weight.exp(), state.multiplier, None
+        if batch.moments is not None and multiplier is not None:
+            step = _GAIN * weight
+            grown = (multiplier * (1 - 1 / _MEMORY_STEPS)).addcmul_(batch.moments.float(), step)
+            size = grown.norm()
+            kept = (size - self.tolerance * step).clamp_min(0)
+            multiplier = torch.where(usable, grown * (kept / size.clamp_min(1e-30)), multiplier)
+            drift = (_DAMPING * kept - weight).sign() * _DRIFT
+        significant = evidence > _SIGNIFICANT
+        change = torch.where(significant, _RISE * z, -_DRIFT / 10 if drift is None else drift)
+        log_weight = (state.log_weight + change).clamp(*_LOG_BOUNDS)
+        ceiling = torch.where(significant, log_weight + math.log(_HEADROOM), state.log_ceiling)
+        return Controller(
+            torch.where(usable, torch.minimum(log_weight, ceiling), state.log_weight),
+            torch.where(usable, ceiling, state.log_ceiling),
+            torch.where(usable, evidence, state.evidence),
+            multiplier,
+        )
+
+    def _forget(self) -> Self:
+        self.store(replace(self.fitted(), multiplier=None))
+        return self
+
+    def extra_repr(self) -> str:
+        return f"weight={self.weight:.3g}, tolerance={self.tolerance}"

@@ -1,0 +1,240 @@
+"""What the penalties do with ``given``: weigh pairs of rows, and regress within the batch."""
+
+import math
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from circe_torch.embedding.ridge import has_classes
+from circe_torch.inputs import Variable, varying_columns
+from circe_torch.kernels import Delta, FeatureMap, Kernel, Matern
+from circe_torch.kernels.feature_map import distinct_rows
+from circe_torch.kernels.scales import FENCE, centre_and_scale
+from circe_torch.kernels.standard import same_rows
+from circe_torch.losses.grams import Gram, inner_products, kernel_gram
+from circe_torch.losses.spectrum import SAMPLE_ROWS, whitening
+from circe_torch.sampling import subsample
+from circe_torch.state import record
+
+MOMENT_COLUMNS = 512
+"""The most (nuisance feature, given feature) pairs whose moments AutoWeight remembers."""
+
+
+class GivenRows(Protocol):
+    """One batch of ``given``."""
+
+    def gram(self) -> Gram:
+        """The weight of each pair of rows."""
+
+    def residual(self, x: Tensor) -> Tensor:
+        """``x`` less its smooth regression on these rows, which keeps the null hypothesis."""
+
+    def smoother(self, ridge: float, intercept: bool = False) -> Tensor:
+        """The matrix B for which BBᵀ is the hat matrix of kernel ridge regression on these rows."""
+
+    def interact(self, residuals: Tensor) -> Tensor:
+        """The products of the leading ``residuals`` with the leading features of the weight."""
+
+
+@record
+class Classes:
+    """Class labels. Two rows weigh ``shared``, plus the class's squared scale ifwithin it."""
+
+    pivots: Tensor
+    scales: Tensor  # for each class, then 0 for labels that were never seen
+    shared: float
+    kernel: Kernel
+
+    def __call__(self, given: Tensor, dtype: torch.dtype) -> GivenRows:
+        return _ClassRows(self, given, dtype)
+
+
+@record
+class Smooth:
+    """Numbers, or labels in sparse cells. Rows weigh by the inner product of explicit features."""
+
+    feature_map: FeatureMap
+    weights: Tensor  # from similarities to the pivots, to the leading features
+    exact: bool  # whether pairs weigh by the kernel itself, since the user chose it
+    numbers: Tensor
+    centre: Tensor
+    scale: Tensor
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.feature_map.kernel
+
+    def __call__(self, given: Tensor, dtype: torch.dtype) -> GivenRows:
+        return _SmoothRows(self, given, dtype)
+
+
+Conditioning = Classes | Smooth
+
+
+def fit_conditioning(
+    given: Variable, kernel: Kernel | None, spread: Callable[[], Tensor] | None = None
+) -> Conditioning:
+    """Prepare for batches of ``given``.
+
+    Args:
+        given: The fitting rows.
+        kernel: The user's fitted kernel, or None for the default.
+        spread: Gives the squared norm of each row's nuisance residual, to balance classes by.
+    """
+    if isinstance(kernel, Delta) or given.is_constant or (kernel is None and has_classes(given)):
+        return _fit_classes(given, spread() if spread and kernel is None else None)
+    values, labels = given.values, given.schema.labels
+    is_number = varying_columns(values)
+    if kernel is None:
+        # A rough kernel weighs at every scale. A smooth one would let a model use the nuisance in
+        # a sawtooth along the target, whose effects cancel within a lengthscale.
+        rank = min(32 * int(is_number.sum()), 96)
+        default = Matern(nu=0.5, labels=labels).fit(values).stretched(2)
+        feature_map = FeatureMap.fit(default, values, max_rank=rank)
+    else:
+        feature_map = FeatureMap.fit(kernel, values)
+    sample = feature_map(subsample(values, SAMPLE_ROWS))
+    weights = feature_map.pivot_weights(whitening(sample, 0.2 if kernel is None else 1e3, 64))
+    is_number[list(labels)] = False
+    centre, scale = centre_and_scale(values[:, is_number])
+    return Smooth(
+        feature_map, weights, kernel is not None, is_number.nonzero()[:, 0], centre, scale
+    )
+
+
+def _fit_classes(given: Variable, spread: Tensor | None) -> Classes:
+    # A constant `given` asks the unconditional question, whatever later batches hold.
+    pivots, codes = distinct_rows(given.values[:, :0] if given.is_constant else given.values)
+    scales, shared = pivots.new_ones(len(pivots)), 0.0
+    if spread is not None and spread.any():
+        # Unweighted, a class counts by the square of its size, and a model equalises the largest
+        # class at the others' expense. Here every class counts alike.
+        mass = torch.zeros_like(scales).index_add_(0, codes, spread) / spread.sum()
+        scales = (mass + 0.02 * mass.max()).rsqrt()
+        # With many classes few rows of a batch share one, so pairs across classes count too.
+        shared = max(math.sqrt(len(pivots)) - 3, 0.0)
+    return Classes(pivots, torch.cat([scales, scales.new_zeros(1)]), shared, Delta())
+
+
+class _ClassRows:
+    def __init__(self, classes: Classes, given: Tensor, dtype: torch.dtype) -> None:
+        self.classes, self.count, self.dtype = classes, len(classes.pivots), dtype
+        self.codes = _positions(given[:, : classes.pivots.shape[1]], classes.pivots)
+        self.scales = classes.scales[self.codes, None].to(dtype)
+        ones = torch.ones_like(self.scales)
+        self.sizes = self._class_sums(ones)
+
+    def gram(self) -> Gram:
+        codes, squares, shared = (
+            self.codes.to(self.dtype),
+            self.scales.square(),
+            self.classes.shared,
+        )
+
+        def block(rows: slice, columns: slice) -> Tensor:
+            weights = (codes[rows, None] - codes[columns]).eq_(0).mul_(squares[rows])
+            return weights.add_(shared) if shared else weights
+
+        return block
+
+    def residual(self, x: Tensor) -> Tensor:
+        # Shrinking the means leaves a residual to rows that are alone in their class.
+        return x - self._class_sums(x) / (self.sizes + 1)
+
+    def smoother(self, ridge: float, intercept: bool = False) -> Tensor:
+        # Sorting numbers the classes present without asking the host how many there are.
+        ordered, order = self.codes.sort()
+        ranks = torch.cat([ordered[:1] * 0, (ordered.diff() > 0).cumsum(0)])
+        present = torch.empty_like(ranks).scatter_(0, order, ranks)
+        columns = torch.arange(min(len(present), self.count + 1), device=present.device)
+        return (present[:, None] == columns) * (self.sizes + (0 if intercept else ridge)).rsqrt()
+
+    def interact(self, residuals: Tensor) -> Tensor:
+        residuals = residuals[:, :MOMENT_COLUMNS]
+        parts = [residuals * self.classes.shared**0.5] if self.classes.shared else []
+        if self.count <= MOMENT_COLUMNS:
+            members = self.codes[:, None] == torch.arange(self.count, device=self.codes.device)
+            parts.append(_outer(members * self.scales, residuals))
+        return torch.cat(parts, 1) if parts else residuals
+
+    def _class_sums(self, x: Tensor) -> Tensor:
+        sums = x.new_zeros(self.count + 1, x.shape[1]).index_add(0, self.codes, x)
+        return sums.index_select(0, self.codes)
+
+
+class _SmoothRows:
+    def __init__(self, smooth: Smooth, given: Tensor, dtype: torch.dtype) -> None:
+        self.smooth, self.given, self.dtype = smooth, given, dtype
+        self._features: Tensor | None = None
+        self._smoother: Tensor | None = None
+
+    def gram(self) -> Gram:
+        if self.smooth.exact:
+            return kernel_gram(self.smooth.kernel, self.given, self.dtype)
+        features = self._leading_features().to(self.dtype)
+        return inner_products(features, features)
+
+    def residual(self, x: Tensor) -> Tensor:
+        basis = self._default_smoother()
+        return torch.addmm(x, basis, basis.T @ x, alpha=-1)
+
+    def smoother(self, ridge: float, intercept: bool = False) -> Tensor:
+        if not self.smooth.exact:
+            return self._default_smoother()
+        if len(self.given) <= self.smooth.feature_map.rank:
+            gram = self.smooth.kernel.gram(self.given, self.given)
+            features = _cholesky(gram, 1e-10 * gram.diagonal().mean())
+        else:
+            features = self.smooth.feature_map(self.given)
+        return _ridge_smoother(features, ridge, intercept).to(self.dtype)
+
+    def interact(self, residuals: Tensor) -> Tensor:
+        return _outer(self._leading_features().to(self.dtype), residuals)
+
+    def _leading_features(self) -> Tensor:
+        if self._features is None:
+            similarities = self.smooth.kernel.gram(self.given, self.smooth.feature_map.pivots)
+            self._features = similarities @ self.smooth.weights
+        return self._features
+
+    def _default_smoother(self) -> Tensor:
+        if self._smoother is None:
+            smooth = self.smooth
+            linear = (self.given.index_select(1, smooth.numbers) - smooth.centre) / smooth.scale
+            terms = torch.cat([linear.clamp(-FENCE, FENCE), self._leading_features()], 1)
+            # More terms than this would fit away the very dependence that is to be measured.
+            count = min(len(terms) // 4, linear.shape[1] + 8)
+            self._smoother = _ridge_smoother(terms[:, :count], 0.1, True).to(self.dtype)
+        return self._smoother
+
+
+def _ridge_smoother(features: Tensor, ridge: float, intercept: bool) -> Tensor:
+    if intercept:
+        features = features - features.mean(0)
+    factor = _cholesky(features.T @ features, ridge)
+    basis = torch.linalg.solve_triangular(factor.T, features, upper=True, left=False)
+    return torch.nn.functional.pad(basis, (0, int(intercept)), value=len(basis) ** -0.5)
+
+
+def _cholesky(gram: Tensor, ridge: Tensor | float) -> Tensor:
+    """The factor of ``gram`` + ridge·I. The ``_ex`` form does not wait for the device."""
+    identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    return torch.linalg.cholesky_ex(gram + ridge * identity)[0]
+
+
+def _positions(labels: Tensor, classes: Tensor) -> Tensor:
+    """Each row's position among ``classes``, or their number if it is none of them."""
+    if classes.shape[1] == 1:
+        ordered, order = classes[:, 0].sort()
+        nearest = torch.searchsorted(ordered, labels[:, 0].contiguous()).clamp_max(len(order) - 1)
+        found, positions = ordered[nearest] == labels[:, 0], order[nearest]
+    else:
+        found, positions = same_rows(labels, classes).max(1)
+    return torch.where(found, positions, len(classes))
+
+
+def _outer(features: Tensor, residuals: Tensor) -> Tensor:
+    residuals = residuals[:, : MOMENT_COLUMNS // features.shape[1]]
+    return (features[:, :, None] * residuals[:, None]).flatten(1)

@@ -1,0 +1,106 @@
+"""Reading the model's features, and putting them on a scale that the model cannot game."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from circe_torch.inputs import Data, read
+from circe_torch.state import widest_float
+
+LENGTHSCALE = 2.5
+"""Of the default kernel on standardised features. A narrower one adds more noise than signal."""
+
+_FENCE = 8.0  # in widths of a column's central two thirds
+_GROUP_ROWS, _GROUPS = 16, 8
+_LEAST_RESIDUAL = 1e-4  # as a share of the variance; below it a residual is not worth magnifying
+_CURVED_COLUMNS = 16
+
+
+def read_layers(features: Data) -> list[Tensor]:
+    """Each layer's features as an (n, d) matrix, all in float32 or all in float64."""
+    items = list(features.values()) if isinstance(features, Mapping) else features
+    if isinstance(features, Tensor):
+        layers = [features]
+    elif isinstance(items, list | tuple) and items and all(isinstance(x, Tensor) for x in items):
+        layers = list(items) if items[0].ndim else [torch.stack(list(items))]
+    else:
+        layers = [read(features, "features").values]
+    for layer in layers:
+        if not layer.ndim or layer.is_complex() or not math.prod(layer.shape[1:]):
+            raise ValueError(
+                f"features must be real and of shape (n,) or (n, ...), got {layer.dtype} of shape "
+                f"{tuple(layer.shape)}"
+            )
+        if len(layer) != len(layers[0]):
+            raise ValueError(f"features has layers of {len(layers[0])} and {len(layer)} rows")
+    dtype = torch.float64 if any(x.dtype == torch.float64 for x in layers) else torch.float32
+    return [layer.reshape(len(layer), math.prod(layer.shape[1:])).to(dtype) for layer in layers]
+
+
+def working_dtype(like: Tensor) -> torch.dtype:
+    """The dtype of ``like``, or float64 where float32 products are set to round (TF32, bf16)."""
+    backend = torch.backends.cuda if like.is_cuda else torch.backends.mkldnn
+    precision = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
+    if precision is None:  # before PyTorch 2.9
+        precision = torch.get_float32_matmul_precision()
+    return like.dtype if precision in ("none", "ieee", "highest") else widest_float(like.device)
+
+
+class Standardised(NamedTuple):
+    """Features whose rows have a mean square of 1, and whether any column varies."""
+
+    values: Tensor
+    varies: Tensor
+
+
+def standardise(x: Tensor, residual: Callable[[Tensor], Tensor] | None = None) -> Standardised:
+    """Centre the columns, take their ``residual`` and scale them alike, all differentiably.
+
+    Constant columns become zero, and do not count towards the width.
+    """
+    x = _rein_in_outliers(x)
+    x = x - x.mean(0)
+    variance = x.square().mean(0)
+    if residual is not None:
+        x = residual(x)
+        variance = x.square().mean(0).add(variance, alpha=_LEAST_RESIDUAL)
+    varies = variance > torch.finfo(x.dtype).tiny ** 0.5
+    width = varies.sum()
+    return Standardised(x * (torch.where(varies, variance * width, 1).rsqrt() * varies), width > 0)
+
+
+def _rein_in_outliers(x: Tensor) -> Tensor:
+    """Shift the columns, and pull values beyond a distant fence back to it.
+
+    The least of several groups' maxima stands in for a quantile: it needs no sort, and holds
+    while any one group is free of outliers.
+    """
+    groups = min(len(x) // _GROUP_ROWS, _GROUPS)
+    if groups < 2:
+        return x - x[0].detach()
+    count = groups * _GROUP_ROWS
+    sample = x.detach()[:: len(x) // count][:count].reshape(_GROUP_ROWS, groups, -1)
+    low, high = sample.amin(0).amax(0), sample.amax(0).amin(0)
+    x = x - low
+    fence = torch.where(high > low, _FENCE * (high - low), math.inf)
+    # A constant factor, unlike a clamp, leaves the outlying rows a gradient.
+    return x * (fence / x.detach().abs()).clamp_max_(1)
+
+
+def moment_features(standardised: Tensor, curved: bool) -> Tensor:
+    """Centred features whose inner products resemble the features' kernel, at unit scale.
+
+    If ``curved``, narrow features get Gaussian bumps along each column. Otherwise, and for wide
+    ones, on which the default kernel is nearly linear, they are the columns themselves.
+    """
+    x, width = standardised, standardised.shape[1]
+    if curved and width <= _CURVED_COLUMNS:
+        centres = torch.linspace(-2, 2, 5, dtype=x.dtype, device=x.device)
+        x = (x[:, :, None] * (width**0.5 / 2) - centres).square().neg().exp().flatten(1)
+    x = x - x.mean(0)
+    sample = x.detach()[:128]
+    size = (sample @ sample.T).fill_diagonal_(0).norm() / len(sample)
+    return x * torch.where(size > 0, size, 1).rsqrt()

@@ -1,0 +1,109 @@
+"""HSCIC: the conditional dependence at each row of the batch, averaged."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from circe_torch.embedding.ridge import has_classes
+from circe_torch.inputs import Data, Variable, read_aligned
+from circe_torch.kernels import Delta, Kernel, fit_kernel
+from circe_torch.losses.base import Measurement, Penalty, PenaltyFit, mean_over_layers
+from circe_torch.losses.conditioning import fit_conditioning
+from circe_torch.losses.distributed import world_size
+from circe_torch.losses.features import standardise
+from circe_torch.losses.grams import inner_products, kernel_gram, product
+from circe_torch.losses.pairs import PairWeights, pair_sum
+from circe_torch.sampling import chunks
+from circe_torch.state import move
+
+
+class HSCIC(Penalty):
+    """Penalise the dependence between features and nuisance near each value of ``given``.
+
+    With w the kernel ridge regression weights of a row of the batch, the mean over rows of
+    wᵀ(A∘B)w − 2wᵀ(Aw∘Bw) + (wᵀAw)(wᵀBw), for the Gram matrices A of the features and B of the
+    nuisance. It is never negative, and stays above zero under independence, so it takes a fixed
+    weight and not `AutoWeight`. Quinzan et al., arXiv 2207.09768.
+
+    It works without `fit`, by choosing scales from each batch. Fitting makes a step much faster,
+    and is needed on several devices.
+
+    Args:
+        feature_kernel: By default a Gaussian on the standardised features.
+        nuisance_kernel: By default a Gaussian on numbers, or the delta kernel on labels.
+        given_kernel: Likewise.
+        ridge: The regression's λ.
+        normalize: Standardise the features, and give the regression an intercept. False gives the
+            paper's estimator.
+
+    Example:
+        >>> target, noise, other = torch.randn(3, 500, generator=torch.Generator().manual_seed(0))
+        >>> penalty = HSCIC().fit(noise, given=target)
+        >>> bool(penalty(noise, noise, given=target) > 5 * penalty(other, noise, given=target))
+        True
+    """
+
+    def __init__(
+        self,
+        *,
+        feature_kernel: Kernel | None = None,
+        nuisance_kernel: Kernel | None = None,
+        given_kernel: Kernel | None = None,
+        ridge: float = 0.1,
+        normalize: bool = True,
+    ) -> None:
+        super().__init__(feature_kernel, normalize)
+        if not 0 < ridge < math.inf:
+            raise ValueError(f"ridge must be positive, got {ridge}")
+        self.nuisance_kernel = nuisance_kernel
+        self.given_kernel = given_kernel
+        self.ridge = float(ridge)
+
+    def _fit(
+        self, nuisance: Variable, given: Variable, like: PenaltyFit | None
+    ) -> tuple[Kernel, object]:
+        by_class = given.is_constant or (self.given_kernel is None and has_classes(given))
+        kernel = Delta() if by_class else fit_kernel(self.given_kernel, given)
+        return fit_kernel(self.nuisance_kernel, nuisance), fit_conditioning(given, kernel)
+
+    def _fit_for_batch(self, nuisance: Data, given: Data, device: torch.device) -> PenaltyFit:
+        if self.is_fitted or world_size() > 1:
+            return self.fitted(device)
+        b, c = read_aligned(nuisance=nuisance, given=given)
+        with torch.no_grad():
+            return move(PenaltyFit(b.schema, c.schema, *self._fit(b, c, None)), device)
+
+    def _measure(
+        self, layers: list[Tensor], fit: PenaltyFit, nuisance: Tensor, given: Tensor, steering: bool
+    ) -> Measurement:
+        with torch.no_grad():
+            basis = fit.given(given, layers[0].dtype).smoother(self.ridge, self.normalize)
+            weights = _pair_weights(fit.nuisance, nuisance, basis)
+        parts = []
+        for x in layers:
+            x, varies = standardise(x) if self._standardises else (x, True)
+            total, _ = pair_sum(x, self._kernel_for(x), weights, with_norm=False)
+            parts.append(Measurement(total * varies / len(x)))
+        return mean_over_layers(parts)
+
+
+def _pair_weights(kernel: Kernel, nuisance: Tensor, basis: Tensor) -> PairWeights:
+    """The matrix L for which n·HSCIC = Σ A∘L, when the regression weights are W = basis·basisᵀ.
+
+    L = B∘W² − 2(W∘BW)W + W diag(q) W, symmetrised, with q the diagonal of WBW.
+    """
+    gram, everything = kernel_gram(kernel, nuisance, basis.dtype), slice(None)
+    pieces = list(chunks(len(basis), len(basis)))
+    smoothed = torch.cat([gram(rows, everything) @ basis for rows in pieces])
+    cross = torch.cat(
+        [(basis[rows] @ basis.T).mul_(smoothed[rows] @ basis.T) @ basis for rows in pieces]
+    )
+    q = ((basis @ (basis.T @ smoothed)) * basis).sum(1, keepdim=True)
+    effects = torch.addmm(cross, basis, basis.T @ (q * basis), alpha=-0.5)
+    squared = basis @ (basis.T @ basis)
+    weights = PairWeights(product(gram, inner_products(squared, basis)), basis)
+    weights.subtract(basis, effects)
+    own = kernel.diagonal(nuisance).to(basis.dtype)[:, None]
+    weights.diagonal = (basis * (own * squared - 2 * effects)).sum(1)
+    return weights

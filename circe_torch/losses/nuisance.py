@@ -1,0 +1,197 @@
+"""The part of the nuisance that ``given`` does not predict, as kernel features."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from circe_torch.embedding import ConditionalMeanEmbedding
+from circe_torch.inputs import Variable, varying_columns
+from circe_torch.kernels import Delta, FeatureMap, Gaussian, Kernel, default_kernel
+from circe_torch.kernels.scales import centre_and_scale, tame
+from circe_torch.losses.grams import Gram, inner_products, kernel_gram
+from circe_torch.losses.spectrum import SAMPLE_ROWS, whitening
+from circe_torch.sampling import chunks, subsample
+from circe_torch.state import record
+
+Mean = Callable[[Tensor], Tensor]
+
+_STRETCH = 2.5  # of the median distance; evened out, so wide a kernel acts like low polynomials
+_RANK = 128
+_WHITENED_RANK = 256
+_DETERMINED = 1e-3  # a residual this small beside its column's scale is the regression's own error
+
+
+@record
+class Columns:
+    """The nuisance itself as features: scaled numbers, and an indicator for each label."""
+
+    numbers: Tensor
+    centre: Tensor
+    scale: Tensor
+    labels: Tensor  # for each indicator, its column
+    classes: Tensor  # and its label
+    tamed: bool
+
+    @staticmethod
+    def fit(nuisance: Variable, scaled: bool = True, indicators: bool = True) -> "Columns":
+        values, labels = nuisance.values, nuisance.schema.labels
+        is_number = varying_columns(values)
+        is_number[list(labels)] = False
+        centre, scale = centre_and_scale(values[:, is_number])
+        pairs = [
+            (j, label) for j in labels if indicators for label in values[:, j].unique().tolist()
+        ]
+        columns, classes = values.new_tensor(pairs).reshape(-1, 2).T
+        scale = scale if scaled else torch.ones_like(scale)
+        return Columns(is_number.nonzero()[:, 0], centre, scale, columns.long(), classes, scaled)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        numbers = (values.index_select(1, self.numbers) - self.centre) / self.scale
+        numbers = tame(numbers) if self.tamed else numbers
+        if not len(self.labels):
+            return numbers
+        return torch.cat([numbers, values.index_select(1, self.labels) == self.classes], 1)
+
+
+@record
+class Trend:
+    """Replaces the nuisance's numbers by their scaled residuals.
+
+    Given ``given`` the two hold the same information. But a shortcut follows the target closely,
+    so a kernel scaled to its whole range could not resolve what is left of it.
+    """
+
+    columns: Columns
+    mean: Mean
+    gains: Tensor  # 0 for a column that `given` determines
+
+    def __call__(self, values: Tensor, given: Tensor) -> Tensor:
+        residuals = (self.columns(values) - self.mean(given)) * self.gains
+        return values.index_copy(1, self.columns.numbers, residuals)
+
+
+@record
+class Residuals:
+    """eᵢ = ψ(bᵢ) − μ(cᵢ), whose mean is zero for every value of ``given``."""
+
+    trend: Trend | None
+    features: FeatureMap | Columns
+    mean: Mean
+    leading: Tensor | None  # from residuals to their evened-out principal components
+    exact: bool  # whether pairs use the kernel itself, since the user chose it
+
+    @property
+    def regression(self) -> Mean:
+        """The first regression of the nuisance on ``given``."""
+        return self.mean if self.trend is None else self.trend.mean
+
+    def __call__(self, values: Tensor, given: Tensor, dtype: torch.dtype) -> "NuisanceRows":
+        return NuisanceRows(self, values, given, dtype)
+
+
+class NuisanceRows:
+    """One batch of the nuisance."""
+
+    def __init__(
+        self, fitted: Residuals, values: Tensor, given: Tensor, dtype: torch.dtype
+    ) -> None:
+        self.fitted, self.dtype = fitted, dtype
+        self.values = values if fitted.trend is None else fitted.trend(values, given)
+        self.mean = fitted.mean(given)
+        self.residuals = fitted.features(self.values) - self.mean
+        self._leading: Tensor | None = None
+
+    def leading(self) -> Tensor:
+        """The residuals' principal components, strongest first."""
+        if self._leading is None:
+            axes = self.fitted.leading
+            self._leading = (self.residuals if axes is None else self.residuals @ axes).to(
+                self.dtype
+            )
+        return self._leading
+
+    def gram(self) -> Gram:
+        """The residuals' inner products."""
+        if not self.fitted.exact:
+            return inner_products(self.leading(), self.leading())
+        # k(b, b) − ψμᵀ − μψᵀ + μμᵀ is right even for rows beyond the reach of the feature map.
+        assert isinstance(self.fitted.features, FeatureMap)
+        gram = kernel_gram(self.fitted.features.kernel, self.values, self.dtype)
+        mean, half = self.mean.to(self.dtype), (self.residuals + self.mean / 2).to(self.dtype)
+        left, right = torch.cat([mean, half], 1), torch.cat([half, mean], 1)
+        return lambda rows, columns: gram(rows, columns).addmm_(
+            left[rows], right[columns].T, alpha=-1
+        )
+
+
+def fit_residuals(
+    embedding: ConditionalMeanEmbedding, nuisance: Variable, given: Variable, like: Residuals | None
+) -> Residuals:
+    """Residuals in the embedding's kernel, or in the default if it has none.
+
+    The regressions of ``like`` lend their kernels and ridges, which spares the search.
+    """
+    trend, exact = None, embedding.kernel is not None
+    if exact:
+        features = embedding.fit_feature_map(nuisance)
+    else:
+        trend = _fit_trend(embedding, nuisance, given, like)
+        if trend is not None:
+            values = nuisance.values
+            parts = [trend(values[rows], given.values[rows]) for rows in chunks(len(values), 128)]
+            nuisance = replace(nuisance, values=torch.cat(parts))
+        features = _default_features(nuisance)
+    mean, _ = embedding.regress(nuisance, given, features, like and like.mean)
+    residuals = _sample_residuals(features, mean, nuisance, given)
+    leading = None
+    if features.rank <= _WHITENED_RANK or not isinstance(features.kernel, Delta):
+        leading = whitening(residuals, 1e3 if exact else 0.05, _RANK * 2)
+    return Residuals(trend, features, mean, leading, exact)
+
+
+def fit_linear_residuals(
+    embedding: ConditionalMeanEmbedding,
+    nuisance: Variable,
+    given: Variable,
+    like: Residuals | None,
+    scaled: bool,
+) -> Residuals:
+    """Residuals of the nuisance's own columns, each of unit variance if ``scaled``."""
+    columns = Columns.fit(nuisance, scaled)
+    if not len(columns.numbers) + len(columns.labels):
+        columns = replace(columns, labels=torch.zeros_like(nuisance.values[0, :1]).long())
+        columns = replace(columns, classes=nuisance.values[0, :1])
+    mean, _ = embedding.regress(nuisance, given, columns, like and like.mean)
+    leading = None
+    if scaled and len(columns.numbers) + len(columns.labels) <= _WHITENED_RANK:
+        leading = _gains(_sample_residuals(columns, mean, nuisance, given)).diag()
+    return Residuals(None, columns, mean, leading, exact=False)
+
+
+def _fit_trend(
+    embedding: ConditionalMeanEmbedding, nuisance: Variable, given: Variable, like: Residuals | None
+) -> Trend | None:
+    columns = Columns.fit(nuisance, indicators=False)
+    if not len(columns.numbers) or given.is_constant:
+        return None
+    mean, _ = embedding.regress(nuisance, given, columns, like and like.regression)
+    return Trend(columns, mean, _gains(_sample_residuals(columns, mean, nuisance, given)))
+
+
+def _gains(residuals: Tensor) -> Tensor:
+    spread = torch.where(varying_columns(residuals), centre_and_scale(residuals)[1], 0)
+    return torch.where(spread > _DETERMINED, 1 / spread, 0)
+
+
+def _default_features(nuisance: Variable) -> FeatureMap:
+    kernel: Kernel = default_kernel(nuisance)
+    if isinstance(kernel, Gaussian):
+        kernel = kernel.stretched(1 if nuisance.schema.all_labels else _STRETCH)
+    return FeatureMap.fit(kernel, nuisance.values, max_rank=_RANK, tolerance=1e-5)
+
+
+def _sample_residuals(features: Mean, mean: Mean, nuisance: Variable, given: Variable) -> Tensor:
+    rows = min(SAMPLE_ROWS, 2**23 // features(nuisance.values[:1]).shape[1])
+    return features(subsample(nuisance.values, rows)) - mean(subsample(given.values, rows))

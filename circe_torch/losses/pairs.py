@@ -1,0 +1,195 @@
+"""The computation that the penalties share: Σ k(xᵢ, xⱼ)·Lᵢⱼ over a batch, and its gradient in x.
+
+L is symmetric and carries no gradient. So only the upper triangle is visited, in strips of rows
+that fit the cache, and each strip gives its share of the value and of the gradient at once.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from circe_torch.kernels import Kernel
+from circe_torch.losses.grams import Gram, augment, gaussian_gram, is_plain_gaussian, lengthscale_of
+
+KEPT_ROWS = 2048
+"""Up to this many rows, L is computed once and kept. Beyond it memory grows linearly."""
+
+Strip = tuple[slice, slice, Tensor]
+
+
+class PairWeights:
+    """The matrix L: zero on its diagonal until `subtract` is called.
+
+    Args:
+        gram: Its entries off the diagonal.
+        like: A tensor with the batch's rows, dtype and device.
+    """
+
+    def __init__(self, gram: Gram, like: Tensor) -> None:
+        self.rows = len(like)
+        self.diagonal: Tensor | None = None
+        self._gram, self._like = gram, like
+        self._correction: tuple[Tensor, Tensor] | None = None
+        self._kept = list(self._compute()) if self.rows <= KEPT_ROWS else None
+
+    def strips(self) -> Iterable[Strip]:
+        """Rows, columns and entries of the blocks that cover the upper triangle."""
+        return self._compute() if self._kept is None else self._kept
+
+    def times(self, basis: Tensor) -> tuple[Tensor, Tensor]:
+        """L @ ``basis`` and the Frobenius norm of L, before any subtraction."""
+        result, squares = torch.zeros_like(basis), []
+        for rows, columns, block in self.strips():
+            _add_symmetric_product(result, rows, columns, block, basis)
+            squares.append(torch.linalg.vector_norm(block, dim=1))
+        return result, 2**0.5 * torch.cat(squares).norm()
+
+    def subtract(self, left: Tensor, right: Tensor) -> None:
+        """Take ``left @ right.T`` and its transpose from the entries off the diagonal."""
+        self._correction = torch.cat([left, right], 1), torch.cat([right, left], 1)
+        for strip in self._kept or ():
+            self._correct(*strip)
+
+    def _compute(self) -> Iterator[Strip]:
+        for rows in _row_ranges(self.rows, self._like.device):
+            columns = slice(rows.start, self.rows)
+            block = self._gram(rows, columns).triu_(1)
+            self._correct(rows, columns, block)
+            yield rows, columns, block
+
+    def _correct(self, rows: slice, columns: slice, block: Tensor) -> None:
+        if self._correction is not None:
+            left, right = self._correction
+            block.addmm_(left[rows], right[columns].T, alpha=-1).triu_(1)
+
+
+def centre(weights: PairWeights, row_sums: Tensor) -> None:
+    """Remove L's row and column effects, so that the sum over pairs is an unbiased HSIC."""
+    n = weights.rows
+    effects = (row_sums - row_sums.sum() / (2 * (n - 1))) / (n - 2)
+    weights.subtract(torch.ones_like(effects), effects)
+
+
+def project_out(weights: PairWeights, basis: Tensor, product: Tensor) -> None:
+    """Replace L by QLQ, for Q = I − BBᵀ. ``product`` is LB."""
+    effects = torch.addmm(product, basis, basis.T @ product, alpha=-0.5)
+    weights.subtract(basis, effects)
+    weights.diagonal = -2 * (basis * effects).sum(1)
+
+
+class PairSum(NamedTuple):
+    """Σ KᵢⱼLᵢⱼ, and the Frobenius norm of the centred K if it was asked for."""
+
+    total: Tensor
+    kernel_norm: Tensor | None
+
+
+def pair_sum(x: Tensor, kernel: Kernel, weights: PairWeights, with_norm: bool) -> PairSum:
+    """Sum the kernel on the rows of ``x`` against L. The total is differentiable in ``x``."""
+    norm = _CentredNorm(x) if with_norm else None
+    accumulate = _gaussian_sum if is_plain_gaussian(kernel) else _general_sum
+    total, gradient = accumulate(x.detach(), kernel, weights, norm, x.requires_grad)
+    if gradient is not None:
+        total = _WithGradient.apply(x, total, gradient)
+    if weights.diagonal is not None:
+        total = total + (kernel.diagonal(x) * weights.diagonal).sum()
+    return PairSum(total, None if norm is None else norm.result())
+
+
+def linear_pair_sum(x: Tensor, y: Tensor) -> Tensor:
+    """Σ (xᵢ·xⱼ)(yᵢ·yⱼ) over i ≠ j, by whichever order of products is cheaper."""
+    if x.shape[1] * y.shape[1] > len(x) * (x.shape[1] + y.shape[1]):
+        return 2 * ((x @ x.T) * (y @ y.T)).triu(1).sum()
+    return (x.T @ y).square().sum() - x.square().sum(1) @ y.square().sum(1)
+
+
+class _CentredNorm:
+    """Accumulates the norm that K would have after `centre`."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._sums = x.new_zeros(len(x))
+        self._squares: list[Tensor] = []
+        self._shift: Tensor | None = None
+
+    def add(self, rows: slice, columns: slice, block: Tensor) -> None:
+        # Wide features make K nearly constant, and its small variation would be lost to rounding.
+        if self._shift is None:
+            self._shift = block[0, 1:].mean()
+        shifted = (block - self._shift).triu_(1)
+        self._sums[rows].add_(shifted.sum(1))
+        self._sums[columns].add_(shifted.sum(0))
+        self._squares.append(torch.linalg.vector_norm(shifted, dim=1))
+
+    def result(self) -> Tensor:
+        sums, n = self._sums, len(self._sums)
+        effects = (sums.square().sum() - sums.sum().square() / (2 * (n - 1))) / (n - 2)
+        return (2 * (torch.cat(self._squares).square().sum() - effects)).clamp_min(0).sqrt()
+
+
+def _gaussian_sum(
+    x: Tensor, kernel: Kernel, weights: PairWeights, norm: _CentredNorm | None, with_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    """With P = K∘L and u = x/ℓ, the gradient in u is 2(P − diag(P1))u."""
+    lengthscale = lengthscale_of(kernel, x)
+    scaled = (x - x.mean(0)) / lengthscale
+    left, right = augment(scaled)
+    gram = gaussian_gram(left, right)
+    basis = left if with_gradient else left[:, -1:]  # the last column holds ones
+    pull = torch.zeros_like(basis)
+    for rows, columns, block in weights.strips():
+        similarities = gram(rows, columns)
+        if norm is not None:
+            norm.add(rows, columns, similarities)
+        _add_symmetric_product(pull, rows, columns, similarities.mul_(block), basis)
+    row_sums = pull[:, -1:]
+    if not with_gradient:
+        return row_sums.sum(), None
+    return row_sums.sum(), pull[:, :-2].addcmul(row_sums, scaled, value=-1).mul_(2 / lengthscale)
+
+
+def _general_sum(
+    x: Tensor, kernel: Kernel, weights: PairWeights, norm: _CentredNorm | None, with_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    total, gradient = x.new_zeros(()), torch.zeros_like(x) if with_gradient else None
+    for rows, columns, block in weights.strips():
+        if gradient is None:
+            similarities = kernel.gram(x[rows], x[columns]).detach()
+        else:
+            similarities, pull_back = torch.func.vjp(kernel.gram, x[rows], x[columns])[:2]
+            for part, pull in zip((rows, columns), pull_back(2 * block), strict=True):
+                gradient[part].add_(pull.detach())
+            similarities = similarities.detach()
+        if norm is not None:
+            norm.add(rows, columns, similarities)
+        total = total + 2 * (similarities * block).sum()
+    return total, gradient
+
+
+class _WithGradient(torch.autograd.Function):
+    """Attaches a gradient that was computed along with the value."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, value: Tensor, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        if torch.is_grad_enabled():
+            raise RuntimeError("the penalties have no second derivative: drop create_graph=True")
+        return upstream * ctx.saved_tensors[0], None, None
+
+
+def _add_symmetric_product(
+    result: Tensor, rows: slice, columns: slice, block: Tensor, basis: Tensor
+) -> None:
+    result[rows].addmm_(block, basis[columns])
+    result[columns].addmm_(block.T, basis[rows])
+
+
+def _row_ranges(rows: int, device: torch.device) -> list[slice]:
+    # A CPU wants strips that stay in its cache, and an accelerator wants few launches.
+    height = (256 if rows <= 512 else 128) if device.type == "cpu" else max(2**24 // rows, 128)
+    return [slice(start, start + height) for start in range(0, rows, height)]
