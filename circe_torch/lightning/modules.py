@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
@@ -27,6 +28,7 @@ from circe_torch.lightning.precision import keep_labels_exact
 from circe_torch.lightning.randomness import get_random_state, set_random_state
 from circe_torch.lightning.sampling import sample_labels
 from circe_torch.lightning.tasks import TASKS
+from circe_torch.losses import CIRCE, AutoWeight
 
 _RANDOM_STATES = "random_states"
 
@@ -87,7 +89,7 @@ class PenalizedModule(LightningModule):
             }
         )
         self.network = network
-        self.penalty: Any = _default_penalty() if penalty is None else penalty
+        self.penalty: Any = AutoWeight(CIRCE()) if penalty is None else penalty
         self.task = TASKS[task]
         self._evaluated: dict[int, list[dict[str, Any]]] = defaultdict(list)
         self._restored_random_states: list[dict[str, Any]] = []
@@ -110,14 +112,14 @@ class PenalizedModule(LightningModule):
         loss = self.task_losses(output, batch.target).mean()
         logs = {"train/task_loss": loss}
         if weight := self.hparams["weight"]:
-            term = weight * self.penalty(
+            adaptive = getattr(self.penalty, "weight", 1.0)  # read first: the call adapts it
+            term = self.penalty(
                 features if len(features) > 1 else next(iter(features.values())),
                 batch.nuisance,
                 given=batch.target if self.hparams["conditional"] else None,
             )
-            loss = loss + term
-            logs["train/penalty"] = term
-            logs["train/weight"] = weight * getattr(self.penalty, "weight", 1.0)
+            loss = loss + weight * term
+            logs |= {"train/penalty": term / adaptive, "train/weight": weight * adaptive}
         self.log_dict(logs, batch_size=len(output))
         return loss
 
@@ -143,12 +145,11 @@ class PenalizedModule(LightningModule):
     def on_train_start(self) -> None:
         # By now a checkpoint is restored, and each rank's loader gives its own share of the rows.
         if self.hparams["weight"] and not getattr(self.penalty, "is_fitted", True):
-            nuisance, target = sample_labels(
-                self.trainer.train_dataloader, self.hparams["fit_rows"]
-            )  # type: ignore[arg-type]
+            loader: Any = self.trainer.train_dataloader
+            labels = sample_labels(loader, self.hparams["fit_rows"])
+            nuisance, target = move_data_to_device(labels, self.device)
             with isolate_rng():
                 self.penalty.fit(nuisance, given=self.given(target))
-            self.penalty.to(self.device)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         parts = read_batch(batch)
@@ -213,12 +214,6 @@ class PenalizedModule(LightningModule):
         states, self._restored_random_states = self._restored_random_states, []
         if len(states) == self.trainer.world_size:
             set_random_state(states[self.global_rank], self.device)
-
-
-def _default_penalty() -> nn.Module:
-    from circe_torch.losses import CIRCE, AutoWeight
-
-    return AutoWeight(CIRCE())
 
 
 class DomainShiftModule(PenalizedModule):

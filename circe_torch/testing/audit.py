@@ -19,6 +19,7 @@ from circe_torch.batches import (
     run_network,
     to_host,
 )
+from circe_torch.testing.kernel_tests import split_kci
 from circe_torch.testing.result import IndependenceResult
 
 
@@ -28,7 +29,7 @@ def audit(
     *,
     layer: Layers = None,
     conditional: bool = True,
-    method: Callable[..., IndependenceResult] | None = None,
+    method: Callable[..., IndependenceResult] = split_kci,
     seed: int = 0,
     **options: Any,
 ) -> IndependenceResult:
@@ -91,12 +92,10 @@ def audit_rows(
     *,
     layer: Layers,
     conditional: bool = True,
-    method: Callable[..., IndependenceResult] | None = None,
+    method: Callable[..., IndependenceResult] = split_kci,
     **options: Any,
 ) -> IndependenceResult:
     """Run the test on what `extract_rows` gave."""
-    from circe_torch.testing import split_kci
-
     # This package's Lightning modules know how to read their target, and whether it counts.
     given = rows["target"] if conditional else None
     if conditional and callable(getattr(model, "given", None)):
@@ -105,7 +104,7 @@ def audit_rows(
         options["given"] = given
     if rows["groups"] is not None:
         options["groups"] = rows["groups"]
-    result = (method or split_kci)(rows["features"], rows["nuisance"], **options)
+    result = method(rows["features"], rows["nuisance"], **options)
     layers = [name if name == OUTPUT else f"layer {name!r}" for name in layer_names(layer)]
     names = {"features": f"the model's {' with '.join(layers)}"}
     if given is not None:

@@ -1,0 +1,53 @@
+"""Two real gloo processes under Lightning's DDP, against one process with the global batch."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning_setups import network, shortcut_loader, trainer
+
+from circe_torch import AuditCallback, FairnessModule
+
+
+def train_and_test(devices, checkpoint, **options):
+    module, callback = FairnessModule(network(), task="binary", learning_rate=0.01), AuditCallback()
+    run = trainer(devices=devices, max_epochs=2, callbacks=callback, **options)
+    data = shortcut_loader("binary").dataset
+    sampler = None
+    if devices > 1:  # Lightning's own would shuffle
+        sampler = torch.utils.data.DistributedSampler(data, devices, run.global_rank, shuffle=False)
+    run.fit(module, torch.utils.data.DataLoader(data, 64 // devices, sampler=sampler))
+    run.save_checkpoint(checkpoint)
+    [metrics] = run.test(module, shortcut_loader("binary", rows=101, seed=1), verbose=False)
+    return {
+        "rank": run.global_rank,
+        "weights": torch.nn.utils.parameters_to_vector(module.parameters()).detach(),
+        "penalty_weight": float(module.penalty.weight),
+        "metrics": {name: value for name, value in metrics.items() if name.startswith("test/")},
+        "audited_rows": callback.result.n,
+    }
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_two_processes_equal_one(tmp_path):
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parents[1])}
+    command = [sys.executable, __file__, str(tmp_path)]
+    subprocess.run(command, env=os.environ | environment, check=True, timeout=300)
+    single = train_and_test(1, tmp_path / "single.ckpt")
+    for rank in range(2):
+        outcome = torch.load(tmp_path / f"{rank}.pt")
+        torch.testing.assert_close(outcome["weights"], single["weights"], atol=1e-4, rtol=0)
+        assert outcome["penalty_weight"] == pytest.approx(single["penalty_weight"], rel=1e-3)
+        assert outcome["metrics"] == pytest.approx(single["metrics"], abs=1e-3)
+        assert outcome["audited_rows"] == 101  # the sampler pads to 102
+    assert len(torch.load(tmp_path / "both.ckpt")["random_states"]) == 2
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    outcome = train_and_test(2, folder / "both.ckpt", strategy="ddp")
+    torch.save(outcome, folder / f"{outcome['rank']}.pt")
+    torch.distributed.barrier()
