@@ -52,7 +52,8 @@ def dsprites(
         # Off the shortcut the gap may be anything; its remainder keeps the nuisance's range.
         nuisance = sign * (gap[chosen] % 4).sqrt() if shortcut == "tricky" else across[chosen]
         offsets = (noise * torch.randn(pool.shape, generator=generator)).round().long()
-        return Rows(_move_down(images, chosen, offsets).mul_(255)[:, None], down[chosen], nuisance)
+        inputs = _move_down(images, chosen, offsets).mul_(255)[:, None]
+        return Rows(inputs, _standardise(down[chosen] - 1, POSITIONS), nuisance)
 
     return pool_shift_task("regression", draw, split_indices(len(images), generator), oracle)
 
@@ -94,7 +95,8 @@ def yale_b(
             read(files.get(tuple(moved), files[tuple(true)]))
             for moved, true in zip(shown.tolist(), factors[chosen].tolist(), strict=True)
         ]
-        return Rows(torch.stack(images)[:, None], pose[chosen].float(), azimuth[chosen].float())
+        target = _standardise(pose[chosen], POSES)
+        return Rows(torch.stack(images)[:, None], target, azimuth[chosen].float())
 
     people = person.unique()
     held = max(1, len(people) // 10)
@@ -102,6 +104,11 @@ def yale_b(
     groups = people[3 * held :], people[:held], people[held : 3 * held]
     pools = [torch.isin(person, group).nonzero()[:, 0] for group in groups]
     return pool_shift_task("regression", draw, pools, oracle)
+
+
+def _standardise(step: Tensor, steps: int) -> Tensor:
+    """Scale by the whole grid, so that an oracle, whose rows differ, has the same units."""
+    return (step - (steps - 1) / 2) / ((steps**2 - 1) / 12) ** 0.5
 
 
 def _on_cone(value: Tensor, target: Tensor, steps: int) -> Tensor:

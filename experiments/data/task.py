@@ -84,10 +84,9 @@ def pool_shift_task(
 ) -> Task:
     """Build a task from `draw(pool, shifted)` and disjoint training, validation and test pools."""
     train, validation, test = pools
-    task = Task(
+    return Task(
         kind, draw(train, oracle), draw(validation, oracle), draw(test, False), draw(test, True)
     )
-    return standardise_target(task) if kind == "regression" else task
 
 
 def standardise_target(task: Task) -> Task:

@@ -4,7 +4,6 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-
 from circe_torch.experiments.data.files import PublishedFile
 
 CONTENT = b"a,b\n1,2\n" * 1000

@@ -5,10 +5,9 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from PIL import Image
-
 from circe_torch.experiments.data.paper import dsprites, yale_b
 from circe_torch.experiments.models import ResNet18
+from PIL import Image
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +30,7 @@ def positions(rows):
 def test_dsprites_plants_the_papers_shortcuts(archive, shortcut):
     task = dsprites(archive, shortcut, noise=0)
     x, y = positions(task.train)
-    torch.testing.assert_close(task.train.target, (y - y.mean()) / y.std())
+    torch.testing.assert_close(task.train.target, (y - 16.5) / torch.arange(32.0).std(correction=0))
     if shortcut == "tricky":
         torch.testing.assert_close(x, y + task.train.nuisance**2)
         assert task.train.nuisance.mean().abs() < 0.15
@@ -72,7 +71,7 @@ def test_yale_b_ties_the_light_to_the_pose_and_keeps_people_apart(faces):
     ]
     assert sorted(itertools.chain(*people)) == [0, 1, 2, 3, 4]
     pose = (task.train.inputs[:, 0, 0, 0] % 10).float()
-    torch.testing.assert_close(task.train.target, (pose - pose.mean()) / pose.std())
+    torch.testing.assert_close(task.train.target, (pose - 4) / torch.arange(9.0).std(correction=0))
     light = 4.5 * (task.train.nuisance / 130 + 1)
     assert ((light - pose / 2).abs() - pose**2 / 18).abs().max() < 1
 

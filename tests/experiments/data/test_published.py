@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from circe_torch.experiments.data import fairness, observational
 from circe_torch.experiments.data.digits import coloured_digits
 

@@ -1,9 +1,8 @@
 import pytest
 import torch
-from torch.utils.data import DataLoader
-
 from circe_torch.experiments.data.digits import PALETTE, coloured_digits
 from circe_torch.experiments.data.synthetic import CANVAS, sprites, tabular
+from torch.utils.data import DataLoader
 
 SHORTCUTS = ["linear", "tricky", "cone"]
 

@@ -1,0 +1,17 @@
+# @package _global_
+goal: fairness
+
+data:
+  _target_: circe_torch.experiments.data.table.table
+  path: ??? # a CSV or Parquet file
+  target: ???
+  nuisance: ??? # a column, or [several,columns]
+  drop: [] # columns that must not be inputs
+  labels: [] # columns of numbers that stand for categories
+  drop_missing: false # leave out rows that lack the target or the nuisance
+  decimal: null
+  encoding: utf-8
+  kind: null # regression or classification; null decides from the target
+
+trainer:
+  max_steps: 1000

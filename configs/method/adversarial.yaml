@@ -1,0 +1,3 @@
+baseline:
+  _target_: circe_torch.experiments.baselines.Adversarial
+weight: 1

@@ -1,0 +1,2 @@
+# Plain training.
+weight: 0

@@ -1,0 +1,3 @@
+penalty:
+  _target_: circe_torch.HSIC
+weight: auto

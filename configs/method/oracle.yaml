@@ -1,0 +1,2 @@
+# Plain training on data in which the shortcut is useless.
+oracle: true

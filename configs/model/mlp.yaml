@@ -1,0 +1,2 @@
+_target_: circe_torch.experiments.models.mlp
+hidden: [64, 64]

@@ -1,0 +1,2 @@
+_target_: circe_torch.experiments.models.ResNet18
+pretrained: false

@@ -1,0 +1,175 @@
+"""Train one method on one task, then measure and audit it on rows that chose nothing."""
+
+import inspect
+import logging
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+from hydra.utils import get_object, instantiate
+from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_everything
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from omegaconf import DictConfig
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, Sampler
+
+from circe_torch import AutoWeight
+from circe_torch.lightning import AuditCallback, DomainShiftModule, FairnessModule, PenalizedModule
+
+from .callbacks import CosineSchedule, StepProgress
+from .data.task import Rows, Task
+from .job import CHECKPOINT
+from .settings import SettingsError
+
+MODULES = {"domain_shift": DomainShiftModule, "fairness": FairnessModule}
+
+
+def train(config: DictConfig, directory: Path, run: Any) -> dict[str, Any]:
+    """Train, or go on from the checkpoint in `directory`; return metrics, audit and selection."""
+    _quieten_lightning()
+    seed_everything(config.seed, verbose=False)
+    task = load_task(config)
+    module = build_module(config, task)
+    options = instantiate(config.trainer, _convert_="all")
+    callbacks: list[Callback] = [
+        CosineSchedule(),
+        ModelCheckpoint(
+            directory,
+            Path(CHECKPOINT).stem,
+            save_on_train_epoch_end=True,
+            enable_version_counter=False,
+        ),
+    ]
+    if options.pop("enable_progress_bar"):
+        callbacks.append(StepProgress())
+    logger = WandbLogger(experiment=run, save_dir=directory)
+    trainer = _trainer(directory, logger=logger, callbacks=callbacks, **options)
+    checkpoint = directory / CHECKPOINT
+    data = TaskData(task, config.batch_size, config.seed)
+    trainer.fit(module, data, ckpt_path=checkpoint if checkpoint.exists() else None)
+    if not all(weights.isfinite().all() for weights in module.network.parameters()):
+        raise SettingsError("training diverged: lower optimizer.learning_rate or method.weight")
+
+    metrics, audit = evaluate(config, module.network, task, directory)
+    run.log({**metrics, "audit/p_value": audit["p_value"]})
+    weight = weight_of(config)
+    return {"weight": weight, "selection": _selection(weight), "metrics": metrics, "audit": audit}
+
+
+def load_task(config: DictConfig) -> Task:
+    """Call the data's `_target_`, asking for the oracle's training rows if the method is that."""
+    if not config.method.oracle:
+        return instantiate(config.data, _convert_="all")
+    if "oracle" not in inspect.signature(get_object(config.data._target_)).parameters:
+        raise SettingsError(
+            f"method=oracle needs a shortcut to remove, and experiment={config.experiment} has none"
+        )
+    return instantiate(config.data, oracle=True, _convert_="all")
+
+
+def weight_of(config: DictConfig) -> float | str | None:
+    """`"auto"` or a number; `None` for a method with nothing to weigh."""
+    method = config.method
+    return method.weight if method.penalty or method.baseline else None
+
+
+def build_module(config: DictConfig, task: Task) -> PenalizedModule:
+    """A fresh network inside the Lightning module that trains it by the configured method."""
+    network = instantiate(config.model, _partial_=True)(task.input_shape, task.outputs)
+    method, weight = config.method, weight_of(config)
+    options = {
+        "weight": 1 if weight == "auto" else weight or 0,
+        "layer": method.layer,
+        "conditional": method.conditional,
+        **config.optimizer,
+    }
+    if method.baseline:
+        return instantiate(method.baseline, _partial_=True)(network, task, **options)
+    penalty = instantiate(method.penalty, _convert_="all")
+    if weight == "auto":
+        penalty = AutoWeight(penalty, tolerance=method.tolerance)
+    return MODULES[config.goal](network, penalty, task=task.kind, **options)
+
+
+def evaluate(
+    config: DictConfig, network: nn.Module, task: Task, directory: Path
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """Measure every method alike, in one process, and audit it on the test rows."""
+    method = config.method
+    module = MODULES[config.goal](
+        network, task=task.kind, weight=0, layer=method.layer, conditional=method.conditional
+    )
+    auditor = AuditCallback(alpha=config.audit.alpha, seed=config.seed)
+    trainer = _trainer(
+        directory,
+        accelerator=config.trainer.accelerator,
+        devices=1,
+        logger=False,
+        callbacks=[auditor],
+    )
+    splits = {"test": task.test, "shifted": task.shifted, "val": task.validation}
+    loaders = {name: loader(rows, config.batch_size) for name, rows in splits.items() if rows}
+    trainer.test(module, loaders, verbose=False)
+    metrics = {
+        name: value.item()
+        for name, value in sorted(trainer.callback_metrics.items())
+        if name.partition("/")[0] in loaders and math.isfinite(value)
+    }
+    assert auditor.result is not None
+    return metrics, auditor.result.to_dict()
+
+
+class TaskData(LightningDataModule):
+    """A task's loaders. The order of the rows depends on the seed and epoch, not on the method."""
+
+    trainer: Trainer
+
+    def __init__(self, task: Task, batch_size: int, seed: int) -> None:
+        super().__init__()
+        self.train, self.validation = task.train, task.validation
+        self.batch_size, self.seed = batch_size, seed
+
+    def train_dataloader(self) -> DataLoader:
+        ranks, rank = self.trainer.world_size, self.trainer.global_rank
+        sampler: Sampler = DistributedSampler(self.train, ranks, rank, seed=self.seed)
+        batch_size = min(len(self.train), self.batch_size)
+        # A short last batch would give the penalty a far noisier step than all the others.
+        return loader(self.train, max(1, batch_size // ranks), sampler=sampler, drop_last=True)
+
+    def val_dataloader(self) -> DataLoader:
+        return loader(self.validation, self.batch_size)
+
+
+def loader(rows: Rows, batch_size: int, **options: Any) -> DataLoader:
+    """Batches sliced straight from the tensors, which leaves nothing to collate."""
+    return DataLoader(rows, batch_size, collate_fn=tuple, **options)
+
+
+def _trainer(directory: Path, **options: Any) -> Trainer:
+    defaults = {
+        "default_root_dir": directory,
+        "check_val_every_n_epoch": None,
+        "num_sanity_val_steps": 0,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        # Under Slurm a job is one task, which starts its own processes; submitit requeues it.
+        "plugins": LightningEnvironment(),
+    }
+    return Trainer(**defaults | options)
+
+
+def _selection(weight: float | str | None) -> str:
+    if weight is None:
+        return "last step"
+    how = "set by AutoWeight on the training batches" if weight == "auto" else "fixed beforehand"
+    return f"last step; weight {how}"
+
+
+def _quieten_lightning() -> None:
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for advice in ("does not have many workers", "exists and is not empty", "logging interval"):
+        warnings.filterwarnings("ignore", f".*{advice}")

@@ -1,0 +1,169 @@
+"""`circe-run`, end to end, with real Hydra, Lightning and offline W&B."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+import torch
+from circe_torch.experiments import training
+from circe_torch.experiments.data.synthetic import tabular
+from circe_torch.experiments.models import mlp
+from experiments_own_code import Interrupt
+
+from circe_torch import CIRCE, AutoWeight
+from circe_torch.lightning import DomainShiftModule
+
+OWN = "experiments_own_code"
+QUIET = "wandb.mode=disabled"
+
+
+def results(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+def wandb_runs(folder):
+    return list(folder.rglob("offline-run-*/run-*.wandb"))
+
+
+def test_a_job_leaves_results_a_checkpoint_and_a_run(circe_run, capsys):
+    folder = circe_run("seed=3")
+    found = results(folder)
+    assert (found["experiment"], found["method"], found["seed"]) == ("tabular", "circe", 3)
+    assert 0 < found["audit"]["p_value"] <= 1
+    assert len(wandb_runs(folder)) == 1
+    assert f"{found['metrics']['shifted/mse']:.3f}" in capsys.readouterr().out
+
+    module = DomainShiftModule.load_from_checkpoint(
+        folder / "last.ckpt", network=mlp([6], 1), penalty=AutoWeight(CIRCE()), weights_only=True
+    )
+    task = tabular(rows=512, held_out=100, seed=3)
+    for name, rows in (("test", task.test), ("shifted", task.shifted), ("val", task.validation)):
+        error = (module(rows.inputs)[:, 0] - rows.target).square().mean().item()
+        assert found["metrics"][f"{name}/mse"] == pytest.approx(error, rel=1e-4)
+
+
+@pytest.mark.parametrize("method", ["circe", "adversarial"])
+def test_an_interrupted_run_resumes_to_the_same_file(circe_run, monkeypatch, capsys, method):
+    arguments = f"method={method}", QUIET
+    whole = circe_run(*arguments, folder="whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(training, "StepProgress", Interrupt)
+        with pytest.raises(SystemExit):
+            circe_run(*arguments)
+    assert "To resume, repeat the command with hydra.run.dir=" in capsys.readouterr().err
+    assert torch.load(whole.parent / "out/last.ckpt")["global_step"] == 6
+    resumed = circe_run(*arguments)
+    assert "6/12" in capsys.readouterr().err
+    assert (resumed / "results.json").read_bytes() == (whole / "results.json").read_bytes()
+
+
+def test_another_jobs_folder_is_left_alone(circe_run, capsys):
+    folder = circe_run("method=erm", QUIET)
+    before = results(folder)
+    with pytest.raises(SystemExit):
+        circe_run("method=erm", "batch_size=64", QUIET)
+    assert "differs in batch_size" in capsys.readouterr().err
+    assert results(circe_run("method=erm", QUIET)) == before
+
+
+def test_a_sweep_survives_a_failed_job(circe_run, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        circe_run("-m", "method=erm,group_dro,oracle")
+    folder, printed = tmp_path / "out", capsys.readouterr().out
+    assert len({run.name for run in wandb_runs(folder)}) == 3
+    assert [results(folder / job)["method"] for job in "02"] == ["erm", "oracle"]
+    for text in (printed, (folder / "report.html").read_text()):
+        assert "gap closed" in text
+        assert "this nuisance is continuous" in text
+
+
+def test_every_penalty_changes_the_training(circe_run):
+    methods = "erm,circe,kci,hsic,hscic,gcm"
+    folder = circe_run("-m", f"method={methods}", QUIET)
+    assert len({results(folder / str(job))["metrics"]["test/mse"] for job in range(6)}) == 6
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("trainer.max_step=3", "max_step"),
+        ("method=cirse", "cirse"),
+        ("data.shortcut=con", "'con'"),
+        ("wandb.mode=of", "wandb.mode must be one of"),
+        ("method.layer=nowhere", "nowhere"),
+        ("optimizer.learning_rate=1e30", "diverged"),
+    ],
+)
+def test_a_mistake_fails_and_is_named(circe_run, capsys, override, message):
+    with pytest.raises(SystemExit):
+        circe_run("method=erm", QUIET, override)
+    assert message in capsys.readouterr().err
+
+
+def test_own_data_and_penalty_take_one_override_each(circe_run):
+    folder = circe_run(
+        *("experiment=custom", f"data._target_={OWN}.data", "goal=fairness", QUIET),
+        *(f"method.penalty._target_={OWN}.Shrink", "method.weight=0.1", "trainer.max_steps=30"),
+        small=False,
+    )
+    metrics = results(folder)["metrics"]
+    assert metrics["test/accuracy"] > 0.85
+    assert 0 <= metrics["test/odds_gap"] < 0.5
+
+
+def test_own_table_is_trained_on_and_audited(circe_run, tmp_path):
+    noise = torch.randn(600, 2, generator=torch.Generator().manual_seed(0))
+    frame = {"group": noise[:, 0] > 0, "proxy": noise[:, 0], "y": noise.sum(1)}
+    pd.DataFrame(frame).to_csv(tmp_path / "rows.csv", index=False)
+    columns = "data.path=rows.csv", "data.target=y", "data.nuisance=group"
+    folder = circe_run(
+        "experiment=table", *columns, "method=erm", "trainer.max_steps=30", QUIET, small=False
+    )
+    assert results(folder)["audit"]["rejected"]
+
+
+def test_a_study_saves_its_rows_and_figures(circe_run, tmp_path, capsys):
+    (tmp_path / "own/experiment").mkdir(parents=True)
+    (tmp_path / "own/experiment/mine.yaml").write_text(
+        "# @package _global_\ndefaults:\n  - override /job: study\n"
+        f"study:\n  _target_: {OWN}.study\n  seed: ${{seed}}\n  size: 2\n"
+    )
+    folder = circe_run("-m", "--config-dir=own", "experiment=mine", "study.size=2,5", small=False)
+    assert results(folder / "1")["rows"] == [{"name": "<b>row</b>", "value": 5, "undefined": None}]
+    assert "mine study.size=5, seed 0" in capsys.readouterr().out
+    assert (folder / "1/curve.png").exists()
+    for page, figures in ((folder / "report.html", 2), (folder / "1/report.html", 1)):
+        assert "&lt;b&gt;row" in page.read_text()
+        assert page.read_text().count("data:image/svg+xml") == figures
+
+
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+def test_a_launcher_gives_the_results_of_a_plain_run(circe_run, launcher):
+    options = ["hydra.launcher.n_jobs=2", "seed=0,1"] if launcher == "joblib" else ["seed=0"]
+    swept = circe_run("-m", f"hydra/launcher={launcher}", *options)
+    alone = circe_run(QUIET, folder="alone")
+    assert results(swept / "0")["metrics"] == pytest.approx(results(alone)["metrics"], rel=1e-3)
+    assert len(wandb_runs(swept)) == len(options)
+    assert (swept / "report.html").exists()
+
+
+def test_two_processes_train_as_one_does(circe_run):
+    one, two = circe_run(QUIET, folder="one"), circe_run("trainer=ddp", folder="two")
+    assert results(two)["metrics"] == pytest.approx(results(one)["metrics"], rel=1e-2)
+    assert len(wandb_runs(two)) == 1
+
+
+def test_help_does_not_import_torch():
+    code = "from circe_torch.experiments.run import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", code, "--help"],
+        env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "group_dro" in done.stdout
+    assert not {"torch", "wandb"} & {line.split()[-1] for line in done.stderr.splitlines()}
