@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from circe_torch.embedding.smoother import leave_one_out_residuals
+from circe_torch.embedding.ridge import has_classes
+from circe_torch.embedding.smoother import ClassSmoother, KernelSmoother, Smoother, tune_for_test
 from circe_torch.embedding.tuning import leading_components
 from circe_torch.inputs import Variable, class_codes, varying_columns
 from circe_torch.kernels.scales import standardise
@@ -41,19 +42,18 @@ class _Side(NamedTuple):
     def prepare(variable: Variable, given: Variable) -> "_Side":
         """Subtract what ``given`` predicts, or the features would help as a proxy for it."""
         numbers, labels = _encode(variable)
-        raw = torch.cat([numbers, labels], 1)
-        values = standardise(raw)
-        if given.is_constant:
-            residual, predicted = values - values.mean(0), values[:, :0]
-        else:
-            residual = leave_one_out_residuals(raw, given)
-            predicted = leading_components(values - residual)
+        values = standardise(torch.cat([numbers, labels], 1))
+        smoother = _smoother(values, given)
+        in_sample = smoother.residual(values)
+        residual = in_sample / (1 - smoother.leverage[:, None]).clamp_min(1e-6)  # leave-one-out
+        # A leave-one-out prediction would jump with the row's own value, and neighbours matched
+        # on it would share that value. This one is smooth in ``given``.
+        predicted = values[:, :0] if given.is_constant else leading_components(values - in_sample)
         # Labels stay whole: the residual of a label gives the prediction away exactly.
         columns = torch.cat([residual[:, : numbers.shape[1]], labels], 1)
-        parts = columns, leading_components(residual)[:, :COMPONENTS], predicted[:, :COMPONENTS]
+        leading = leading_components(residual)[:, :COMPONENTS], predicted[:, :COMPONENTS]
         quality = 1 - float(residual.square().mean() / values.var(0, correction=0).mean())
-        columns_, residual_, predicted_ = (part.cpu().numpy() for part in parts)
-        return _Side(columns_, residual_, predicted_, quality)
+        return _Side(_array(columns), _array(leading[0]), _array(leading[1]), quality)
 
 
 @dataclass(frozen=True)
@@ -77,16 +77,14 @@ class Table:
     def prepare(features: Variable, nuisance: Variable, given: Variable) -> "Table":
         x, y = _Side.prepare(features, given), _Side.prepare(nuisance, given)
         raw, indicators = _encode(given)
-        numbers = (standardise(raw) if raw.numel() else raw).cpu().numpy()
-        labels, predicted = indicators.cpu().numpy(), np.hstack([x.predicted, y.predicted])
+        numbers = _array(standardise(raw) if raw.numel() else raw)
+        labels, predicted = _array(indicators), np.hstack([x.predicted, y.predicted])
         # Among many columns no neighbour is close in all, so it must be close in what matters.
         spread = numbers / np.sqrt(max(numbers.shape[1], 1))
         places = np.hstack([spread, LABEL_WEIGHT * labels, PREDICTION_WEIGHT * predicted])
         quality = {} if given.is_constant else {"features": x.quality, "nuisance": y.quality}
-        # For class means the prediction adds nothing, and its leave-one-out part is noise.
-        seen = [labels] if given.schema.all_labels else [numbers, labels, predicted]
-        ties = class_codes(given.values).cpu().numpy()
-        return Table(x, y, np.hstack(seen), places, ties, quality)
+        context = np.hstack([numbers, labels, predicted])
+        return Table(x, y, context, places, _array(class_codes(given.values)), quality)
 
     def twins(self, rows: np.ndarray) -> Twins:
         neighbours = nearest_neighbours(self.places[rows], self.ties[rows])
@@ -95,7 +93,19 @@ class Table:
         # Neither variable alone tells twins apart, so a greedy tree needs their product to start.
         products = self.x.residual[own, :, None] * self.y.residual[source, None, :]
         full = np.hstack([reduced, self.x.columns[own], products.reshape(len(own), -1)])
-        return Twins(full, reduced, np.repeat([1, 0], len(rows)), neighbours)
+        is_real = np.repeat([1, 0], len(rows))
+        # Single precision drops the rounding noise that a tree would otherwise split on.
+        return Twins(full.astype(np.float32), reduced.astype(np.float32), is_real, neighbours)
+
+
+def _array(values: Tensor) -> np.ndarray:
+    return values.cpu().numpy()
+
+
+def _smoother(values: Tensor, given: Variable) -> Smoother:
+    if has_classes(given):
+        return ClassSmoother(given.values, len(given))
+    return KernelSmoother(tune_for_test(given, values, len(given)), given.values, len(given))
 
 
 def _encode(variable: Variable) -> tuple[Tensor, Tensor]:

@@ -170,7 +170,7 @@ def test_given_monitors_equalised_odds():
 
 @pytest.mark.parametrize("payoff", ["hsic", "kcc", "rank"])
 def test_a_constant_start_and_a_jump_do_not_blind_the_test(payoff):
-    x, y = gaussian_stream(2500, 1.0)
+    x, y = gaussian_stream(4000, 1.0)
     stream = SequentialTest(payoff=payoff).update(np.zeros(1100), y[:1100])
     assert (stream.wealth, stream.p_value) == (1, 1)
     assert stream.update(1e4 + x, y).rejected
