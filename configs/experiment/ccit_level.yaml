@@ -1,0 +1,12 @@
+# @package _global_
+# The classifier test's false rejections and power on each problem.
+defaults:
+  - override /job: study
+
+study:
+  _target_: circe_torch.experiments.studies.level_power.by_problem
+  seed: ${seed}
+  trials: 30
+  power_trials: 15
+  rows: 1000
+  tests: [ccit]

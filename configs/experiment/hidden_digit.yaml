@@ -1,0 +1,12 @@
+# @package _global_
+# A true null that no test can pass.
+defaults:
+  - override /job: study
+
+study:
+  _target_: circe_torch.experiments.studies.hidden_digit.run
+  seed: ${seed}
+  trials: 40
+  rows: 400
+  digits: [1, 2, 4, 6, 8, 16]
+  tests: [split_kci, kci, gcm, ccit]

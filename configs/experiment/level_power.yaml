@@ -1,0 +1,12 @@
+# @package _global_
+# False rejections and power against the number of rows.
+defaults:
+  - override /job: study
+
+study:
+  _target_: circe_torch.experiments.studies.level_power.against_rows
+  seed: ${seed}
+  trials: 66
+  rows: [100, 200, 400, 800]
+  tests: [split_kci, kci, gcm]
+  problems: null # all eleven, in turn

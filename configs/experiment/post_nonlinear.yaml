@@ -1,0 +1,12 @@
+# @package _global_
+# ROC AUC and level as the conditioning variable widens.
+defaults:
+  - override /job: study
+
+study:
+  _target_: circe_torch.experiments.studies.post_nonlinear.run
+  seed: ${seed}
+  trials: 15
+  rows: 1000
+  columns: [5, 20, 70, 150]
+  tests: [ccit, kci]

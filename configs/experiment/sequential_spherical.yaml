@@ -1,0 +1,12 @@
+# @package _global_
+# The sequential test's stopping times for two coordinates of a sphere.
+defaults:
+  - override /job: study
+
+study:
+  _target_: circe_torch.experiments.studies.sequential.spherical
+  seed: ${seed}
+  trials: 30
+  rows: 10000
+  dimensions: [3, 6, 9, 12, 15]
+  payoffs: [hsic, kcc, rank]
