@@ -67,7 +67,7 @@ def _describe(batch: Any) -> str:
 def _name_columns(values: Any) -> Any:
     # A loader collates per-row tuples into a list of columns, which would pass for a list of rows.
     first = values[0] if isinstance(values, tuple | list) and values else None
-    if isinstance(first, tuple | list) or getattr(first, "ndim", 0):
+    if isinstance(first, tuple | list) or getattr(first, "ndim", 0) > 0:
         return {str(index): column for index, column in enumerate(values)}
     return values
 

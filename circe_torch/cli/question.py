@@ -55,6 +55,7 @@ def read_question(options: Namespace) -> Question:
     labels, numbers = table.pick(options.labels), table.pick(options.numbers)
     for first, second in combinations(("features", "nuisance", "given"), 2):
         _refuse_overlap(first, roles[first], second, roles[second])
+    _refuse_overlap("nuisance", roles["nuisance"], "groups", roles["groups"])
     _refuse_overlap("labels", labels, "numbers", numbers)
 
     tested = roles["features"] + roles["nuisance"] + roles["given"]

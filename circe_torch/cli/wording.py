@@ -4,6 +4,7 @@ import textwrap
 
 from circe_torch.cli.findings import Finding, Findings
 
+_ALL_EXPLAINED = 0.99  # R²
 _FEW = 4  # columns, to be named one by one
 _SOLID_GROUP = 30  # rows; a smaller group's average is too noisy to headline
 
@@ -51,7 +52,7 @@ def details(findings: Findings) -> list[str]:
     )
     if not findings.rejected:
         caveat = f"This is no proof of independence: {result.n:,} rows can miss a weak link."
-        return [evidence, caveat]
+        return [evidence, caveat, *_blind_spots(findings)]
     size = []
     if result.effect_size is not None:
         size = [
@@ -101,6 +102,26 @@ def listing(names: list[str], conjunction: str) -> str:
     if len(names) > _FEW:
         return f"the {len(names):,} columns {names[0]} to {names[-1]}"
     return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _blind_spots(findings: Findings) -> list[str]:
+    """Reasons why the test could not have found anything, lest its silence reassure."""
+    frame, roles = findings.question.frame, findings.question.roles
+    notes = []
+    for names in (roles["features"], *(test.columns for test in findings.tests)):
+        values = frame[names].to_numpy()
+        if (values == values[0]).all():
+            notes.append(
+                f"Nothing could be compared: every row has the same {listing(names, 'and')}."
+            )
+    for test in findings.tests:
+        for role, share in test.result.regression_quality.items():
+            if share > _ALL_EXPLAINED:
+                notes.append(
+                    f"Little could be compared: {test.result.names[role]} hardly varies"
+                    f"{among(findings)}."
+                )
+    return list(dict.fromkeys(notes))
 
 
 def _widest_gap(findings: Findings, nuisance: str) -> str | None:

@@ -81,6 +81,14 @@ def test_the_verdicts_say_what_was_and_was_not_shown(run):
     assert "no proof of independence" in clear
 
 
+def test_a_verdict_says_when_there_was_nothing_to_compare(run, frame):
+    frame.assign(site="north", twin=frame["outcome"]).to_csv("t.csv", index=False)
+    printed = " ".join(run("--features fair --nuisance site twin --given outcome")[1].split())
+    assert "every row has the same site" in printed
+    assert "twin hardly varies among rows with the same outcome" in printed
+    assert "could be compared" not in run("--features fair --nuisance race --given outcome")[1]
+
+
 def test_several_nuisances_are_tested_together_and_alone_with_a_correction(result_of):
     printed = result_of("--features biased --nuisance race age --given outcome")
     tests = printed["tests"]
@@ -159,6 +167,7 @@ def test_the_reading_of_a_column_can_be_overridden(result_of):
         ("--features biassed --nuisance race", "no column 'biassed'; the nearest is 'biased'"),
         ("--features fair", "required: --nuisance"),
         ("--features * --nuisance race", "'race' is in both --features and --nuisance"),
+        ("--features fair --nuisance race --groups race", "in both --nuisance and --groups"),
         ("--features fair --nuisance race --alpha 5", "alpha must lie"),
         ("--features fair --nuisance race --alpha 1e-9", "--alpha must be at least"),
         ("--features fair --nuisance race --given outcome --test hsic", "takes no --given"),
@@ -212,10 +221,12 @@ def test_help_loads_nothing_slow():
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-def test_the_compas_score_depends_on_race_given_recidivism(result_of):
+def test_the_manual_shows_what_the_compas_file_gives(run):
     path = Path(os.environ.get("CIRCE_DATA_DIR", "."), "compas", "compas-scores-two-years.csv")
     if not path.exists():
         pytest.skip("needs the COMPAS file under CIRCE_DATA_DIR")
     line = "--features decile_score --nuisance race --given two_year_recid"
-    printed = result_of(line, file=str(path))
-    assert (printed["rejected"], printed["n"]) == (True, 7214)
+    printed = run(line, file=str(path))[1]
+    assert printed.startswith("Dependence found")
+    manual = (Path(__file__).parents[2] / "docs/audit-files.md").read_text(encoding="utf-8")
+    assert f"{line}\n{printed}```" in manual
