@@ -4,17 +4,29 @@ import math
 import sys
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from tqdm import tqdm
 
 
-class CosineSchedule(Callback):
-    """Lowers every learning rate to zero along half a cosine, whichever module is trained."""
+class StepBudget(Callback):
+    """Lowers every learning rate along half a cosine, and stops after `steps` steps.
 
-    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:  # type: ignore[override]
-        factor = (1 + math.cos(math.pi * trainer.global_step / trainer.max_steps)) / 2
+    With Lightning's own `max_steps`, a resumed run gets a stray batch and skips most of an epoch.
+    """
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+
+    def on_train_start(self, trainer: Trainer, *args: Any) -> None:
+        if trainer.global_step >= self.steps:
+            trainer.should_stop = True
+
+    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
+        factor = (1 + math.cos(math.pi * trainer.global_step / self.steps)) / 2
         for group in trainer.optimizers[0].param_groups:
             group["lr"] = factor * group.setdefault("initial_lr", group["lr"])
+
+    on_train_batch_end = on_train_start
 
 
 class StepProgress(Callback):
@@ -22,19 +34,22 @@ class StepProgress(Callback):
 
     bar: tqdm
 
-    def on_train_start(self, trainer: Trainer, *args: Any) -> None:  # type: ignore[override]
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.bar = tqdm(
             desc="  training",
-            total=trainer.max_steps,
+            total=self.steps,
             initial=trainer.global_step,
             unit="step",
             mininterval=0.2 if sys.stderr.isatty() else 5,
             disable=not trainer.is_global_zero,
         )
 
-    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         self.bar.update(trainer.global_step - self.bar.n)
 
-    def on_train_end(self, *args: Any) -> None:  # type: ignore[override]
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.bar.close()
         del self.bar

@@ -45,7 +45,6 @@ RULES: dict[str, Rule] = {
     "optimizer.learning_rate": AMOUNT,
     "optimizer.weight_decay": AMOUNT,
     "trainer.max_steps": COUNT,
-    "trainer.val_check_interval": COUNT,
     "trainer.log_every_n_steps": COUNT,
     "trainer.enable_progress_bar": SWITCH,
     "audit.alpha": ("between 0 and 1", lambda value: _is_amount(value) and 0 < value < 1),

@@ -14,17 +14,18 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from omegaconf import DictConfig
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, Sampler
+from torch.utils.data import DataLoader, DistributedSampler
 
 from circe_torch import AutoWeight
 from circe_torch.lightning import AuditCallback, DomainShiftModule, FairnessModule, PenalizedModule
 
-from .callbacks import CosineSchedule, StepProgress
+from .callbacks import StepBudget, StepProgress
 from .data.task import Rows, Task
 from .job import CHECKPOINT
 from .settings import SettingsError
 
 MODULES = {"domain_shift": DomainShiftModule, "fairness": FairnessModule}
+VALIDATIONS = 4  # for the curves in W&B; they choose nothing
 
 
 def train(config: DictConfig, directory: Path, run: Any) -> dict[str, Any]:
@@ -34,8 +35,11 @@ def train(config: DictConfig, directory: Path, run: Any) -> dict[str, Any]:
     task = load_task(config)
     module = build_module(config, task)
     options = instantiate(config.trainer, _convert_="all")
+    steps = options.pop("max_steps")
+    epochs = steps * config.batch_size // len(task.train)
+    options = {"max_epochs": -1, "check_val_every_n_epoch": max(1, epochs // VALIDATIONS)} | options
     callbacks: list[Callback] = [
-        CosineSchedule(),
+        StepBudget(steps),
         ModelCheckpoint(
             directory,
             Path(CHECKPOINT).stem,
@@ -44,7 +48,7 @@ def train(config: DictConfig, directory: Path, run: Any) -> dict[str, Any]:
         ),
     ]
     if options.pop("enable_progress_bar"):
-        callbacks.append(StepProgress())
+        callbacks.append(StepProgress(steps))
     logger = WandbLogger(experiment=run, save_dir=directory)
     trainer = _trainer(directory, logger=logger, callbacks=callbacks, **options)
     checkpoint = directory / CHECKPOINT
@@ -134,7 +138,7 @@ class TaskData(LightningDataModule):
 
     def train_dataloader(self) -> DataLoader:
         ranks, rank = self.trainer.world_size, self.trainer.global_rank
-        sampler: Sampler = DistributedSampler(self.train, ranks, rank, seed=self.seed)
+        sampler: DistributedSampler = DistributedSampler(self.train, ranks, rank, seed=self.seed)
         batch_size = min(len(self.train), self.batch_size)
         # A short last batch would give the penalty a far noisier step than all the others.
         return loader(self.train, max(1, batch_size // ranks), sampler=sampler, drop_last=True)
@@ -151,7 +155,6 @@ def loader(rows: Rows, batch_size: int, **options: Any) -> DataLoader:
 def _trainer(directory: Path, **options: Any) -> Trainer:
     defaults = {
         "default_root_dir": directory,
-        "check_val_every_n_epoch": None,
         "num_sanity_val_steps": 0,
         "enable_progress_bar": False,
         "enable_model_summary": False,
@@ -171,5 +174,5 @@ def _selection(weight: float | str | None) -> str:
 def _quieten_lightning() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    for advice in ("does not have many workers", "exists and is not empty", "logging interval"):
+    for advice in ("many workers", "exists and is not empty", "logging interval", "LeafSpec"):
         warnings.filterwarnings("ignore", f".*{advice}")

@@ -1,9 +1,7 @@
-"""A user's data, penalty, callback and study, which the tests name on the command line."""
+"""A user's data and penalty, which the tests name on the command line."""
 
 import torch
 from circe_torch.experiments.data.task import Rows, Task
-from lightning.pytorch import Callback
-from matplotlib.figure import Figure
 
 
 def data(seed):
@@ -18,16 +16,3 @@ def data(seed):
 class Shrink(torch.nn.Module):
     def forward(self, features, nuisance, *, given):
         return features.square().mean()
-
-
-class Interrupt(Callback):
-    def on_train_batch_start(self, trainer, *args):
-        if trainer.global_step == 7:
-            raise KeyboardInterrupt
-
-
-def study(seed, size):
-    figure = Figure(figsize=(2, 1))
-    figure.subplots().plot(range(size))
-    rows = [{"name": "<b>row</b>", "value": seed + size, "undefined": float("nan")}]
-    return rows, {"curve": figure}

@@ -3,6 +3,5 @@ accelerator: cpu
 devices: 1
 precision: 32-true
 max_steps: 1500
-val_check_interval: 500
 log_every_n_steps: 50
 enable_progress_bar: true

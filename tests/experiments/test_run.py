@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -11,13 +12,22 @@ import torch
 from circe_torch.experiments import training
 from circe_torch.experiments.data.synthetic import tabular
 from circe_torch.experiments.models import mlp
-from experiments_own_code import Interrupt
+from lightning.pytorch import Callback
 
 from circe_torch import CIRCE, AutoWeight
 from circe_torch.lightning import DomainShiftModule
 
 OWN = "experiments_own_code"
 QUIET = "wandb.mode=disabled"
+
+
+class Interrupt(Callback):
+    def __init__(self, steps):
+        self.step = steps // 2 + 1
+
+    def on_train_batch_start(self, trainer, *args):
+        if trainer.global_step == self.step:
+            raise KeyboardInterrupt
 
 
 def results(folder):
@@ -58,6 +68,8 @@ def test_an_interrupted_run_resumes_to_the_same_file(circe_run, monkeypatch, cap
     resumed = circe_run(*arguments)
     assert "6/12" in capsys.readouterr().err
     assert (resumed / "results.json").read_bytes() == (whole / "results.json").read_bytes()
+    (resumed / "results.json").unlink()  # as if it was stopped during the audit
+    assert results(circe_run(*arguments)) == results(whole)
 
 
 def test_another_jobs_folder_is_left_alone(circe_run, capsys):
@@ -125,13 +137,16 @@ def test_own_table_is_trained_on_and_audited(circe_run, tmp_path):
     assert results(folder)["audit"]["rejected"]
 
 
-def test_a_study_saves_its_rows_and_figures(circe_run, tmp_path, capsys):
+def test_a_study_is_swept_through_submitit(circe_run, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
     (tmp_path / "own/experiment").mkdir(parents=True)
     (tmp_path / "own/experiment/mine.yaml").write_text(
         "# @package _global_\ndefaults:\n  - override /job: study\n"
-        f"study:\n  _target_: {OWN}.study\n  seed: ${{seed}}\n  size: 2\n"
+        "study:\n  _target_: experiments_own_study.study\n  seed: ${seed}\n  size: 2\n"
     )
-    folder = circe_run("-m", "--config-dir=own", "experiment=mine", "study.size=2,5", small=False)
+    sweep = "experiment=mine", "study.size=2,5", "hydra/launcher=submitit_local"
+    folder = circe_run("-m", "--config-dir=own", *sweep, small=False)
+    assert len(wandb_runs(folder)) == 2
     assert results(folder / "1")["rows"] == [{"name": "<b>row</b>", "value": 5, "undefined": None}]
     assert "mine study.size=5, seed 0" in capsys.readouterr().out
     assert (folder / "1/curve.png").exists()
@@ -140,13 +155,11 @@ def test_a_study_saves_its_rows_and_figures(circe_run, tmp_path, capsys):
         assert page.read_text().count("data:image/svg+xml") == figures
 
 
-@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
-def test_a_launcher_gives_the_results_of_a_plain_run(circe_run, launcher):
-    options = ["hydra.launcher.n_jobs=2", "seed=0,1"] if launcher == "joblib" else ["seed=0"]
-    swept = circe_run("-m", f"hydra/launcher={launcher}", *options)
-    alone = circe_run(QUIET, folder="alone")
-    assert results(swept / "0")["metrics"] == pytest.approx(results(alone)["metrics"], rel=1e-3)
-    assert len(wandb_runs(swept)) == len(options)
+def test_joblib_gives_the_results_of_a_plain_run(circe_run):
+    swept = circe_run("-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "seed=0,1")
+    alone = circe_run(QUIET, "seed=1", folder="alone")
+    assert results(swept / "1")["metrics"] == pytest.approx(results(alone)["metrics"], rel=1e-3)
+    assert len(wandb_runs(swept)) == 2
     assert (swept / "report.html").exists()
 
 

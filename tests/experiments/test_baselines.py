@@ -1,0 +1,59 @@
+import pytest
+import torch
+from circe_torch.experiments.baselines import Adversarial, GroupDRO
+from circe_torch.experiments.data.task import Rows, Task
+from lightning.pytorch import Trainer
+from torch import nn
+
+from circe_torch.batches import Batch
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def task(kind, rows):
+    return Task(kind, rows, rows, rows)
+
+
+def fit(module, rows, steps):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    Trainer(accelerator="cpu", max_epochs=1, **quiet).fit(module, iter([rows[:]] * steps))
+
+
+def test_group_dro_finds_the_minimax_prediction():
+    # A constant for 90 zeros and 10 ones: the mean loss is least at 0.1, the worst group's at 0.5.
+    group = (torch.arange(100) >= 90).long()
+    rows = Rows(torch.ones(100, 1), group.float(), group)
+    network = nn.Linear(1, 1, bias=False)
+    nn.init.constant_(network.weight, 0.1)
+    fit(GroupDRO(network, task("regression", rows), weight=0.1, learning_rate=0.05), rows, 200)
+    assert network.weight.item() == pytest.approx(0.5, abs=0.03)
+
+
+def test_groups_are_cells_of_class_and_nuisance():
+    rows = Rows(torch.ones(4, 1), torch.tensor([0, 0, 1, 1]), torch.tensor([5, 5, 5, 7]))
+    module = GroupDRO(nn.Linear(1, 1), task("binary", rows))
+    assert module.frequencies.tolist() == [0.5, 0.25, 0.25]
+
+
+@pytest.mark.parametrize("labels", [False, True])
+def test_the_network_climbs_the_loss_that_the_adversary_descends(labels):
+    torch.manual_seed(0)
+    inputs = torch.randn(50, 2)
+    rows = Rows(inputs, inputs[:, 0], (inputs[:, 1] > 0).long() if labels else inputs[:, 1])
+    module = Adversarial(nn.Linear(2, 1), task("regression", rows), weight=3)
+    module.training_loss(Batch(*rows[:])).backward()
+
+    output = module.network(inputs)
+    guess = module.adversary(torch.cat([output, module.target_code(rows.target)], dim=1))
+    if labels:
+        defeat = nn.functional.cross_entropy(guess, rows.nuisance)
+    else:
+        defeat = (guess[:, 0] - (rows.nuisance - rows.nuisance.mean()) / rows.nuisance.std()) ** 2
+    objectives = {
+        module.network: (output[:, 0] - rows.target).square().mean() - 3 * defeat.mean(),
+        module.adversary: defeat.mean(),
+    }
+    for player, objective in objectives.items():
+        weights = next(player.parameters())
+        (expected,) = torch.autograd.grad(objective, weights, retain_graph=True)
+        torch.testing.assert_close(weights.grad, expected)
