@@ -110,7 +110,7 @@ class PenalizedModule(LightningModule):
         """The scalar to minimise on one batch."""
         output, features = run_network(self.network, batch.inputs, self.hparams["layer"])
         loss = self.task_losses(output, batch.target).mean()
-        logs = {"train/task_loss": loss}
+        logs = {"task_loss": loss}
         if weight := self.hparams["weight"]:
             adaptive = getattr(self.penalty, "weight", 1.0)  # read first: the call adapts it
             term = self.penalty(
@@ -119,9 +119,20 @@ class PenalizedModule(LightningModule):
                 given=batch.target if self.hparams["conditional"] else None,
             )
             loss = loss + weight * term
-            logs |= {"train/penalty": term / adaptive, "train/weight": weight * adaptive}
-        self.log_dict(logs, batch_size=len(output))
+            logs |= {"penalty": term / adaptive, "weight": weight * adaptive}
+        self.log_training(logs)
         return loss
+
+    def log_training(self, values: dict[str, Any], prog_bar: bool = False) -> None:
+        """Log under `train/`, on the steps that loggers write and on an epoch's or run's last.
+
+        On a small network, logging at every step would cost as much as the penalty.
+        """
+        trainer = self.trainer
+        ends = trainer.is_last_batch or trainer.global_step + 1 == trainer.max_steps
+        if ends or trainer._logger_connector.should_update_logs:
+            named = {f"train/{name}": value for name, value in values.items()}
+            self.log_dict(named, prog_bar=prog_bar)
 
     def measure(self, rows: dict[str, Any]) -> dict[str, float]:
         """Metrics of one loader's `predictions`, `scores`, `losses`, `target` and `nuisance`."""
@@ -133,8 +144,13 @@ class PenalizedModule(LightningModule):
         }
 
     def configure_optimizers(self) -> Any:
+        parameters = list(self.network.parameters())
+        # Under mixed precision Lightning refuses to clip the gradients of a fused optimiser.
+        clips = self._trainer is not None and self._trainer.gradient_clip_val
+        fusable = all(p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in parameters)
         return torch.optim.AdamW(
-            self.network.parameters(),
+            parameters,
+            fused=True if fusable and not clips else None,
             lr=self.hparams["learning_rate"],
             weight_decay=self.hparams["weight_decay"],
         )
@@ -152,9 +168,8 @@ class PenalizedModule(LightningModule):
                 self.penalty.fit(nuisance, given=self.given(target))
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        parts = read_batch(batch)
-        loss = self.training_loss(parts)
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(parts.target))
+        loss = self.training_loss(read_batch(batch))
+        self.log_training({"loss": loss}, prog_bar=True)
         return loss
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:

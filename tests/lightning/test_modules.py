@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torchvision
@@ -67,6 +68,14 @@ def test_every_task_logs_its_penalty_weight_and_metrics(task, outputs, expected,
     assert all(value.isfinite() for value in logged.values())
     weighted = logged["train/weight"] * logged["train/penalty"]
     assert logged["train/loss"] == pytest.approx(logged["train/task_loss"] + weighted)
+
+
+def test_training_is_logged_on_the_trainers_schedule(tmp_path):
+    run = trainer(logger=CSVLogger(tmp_path), log_every_n_steps=3, max_epochs=2)
+    run.fit(DomainShiftModule(network(), task="regression", weight=0), shortcut_loader(rows=320))
+    rows = pd.read_csv(tmp_path / "lightning_logs/version_0/metrics.csv")
+    assert rows["step"].tolist() == [2, 5, 8]
+    assert rows["train/loss"].nunique() == 3
 
 
 def test_metrics_are_those_of_all_rows_not_means_over_batches():
@@ -167,7 +176,7 @@ def test_half_precision_rounds_neither_nuisance_nor_target(precision):
     years = 2001.0 + torch.arange(64) % 3
     module = DomainShiftModule(network(), task="regression")
     calls = record_calls(module.penalty)
-    run = trainer(precision=precision)
+    run = trainer(precision=precision, gradient_clip_val=1.0 if precision == "bf16-mixed" else None)
     loader = DataLoader(TensorDataset(inputs, target, years), 64)
     run.fit(module, loader, loader)
     [(features, seen_years, seen_target)] = calls
