@@ -19,7 +19,7 @@ _EVIDENCE_STEPS = 20  # the z-scores are averaged over about this many batches
 _SIGNIFICANT = 0.7  # over four standard errors of that average
 _RISE = 0.03  # of the log weight, in a step, for each unit of z
 _DRIFT = 0.01  # of the log weight in a step, while no dependence shows
-_HEADROOM = 8.0  # how far the weight may drift above the last one that left dependence
+_HEADROOM = 4.0  # how far the weight may drift above the last one that left dependence
 
 _GAIN = 0.04  # the share of the penalty's push that the multiplier keeps from each batch
 _MEMORY_STEPS = 1000

@@ -14,12 +14,15 @@ from circe_torch.kernels.feature_map import distinct_rows
 from circe_torch.kernels.scales import FENCE, centre_and_scale
 from circe_torch.kernels.standard import same_rows
 from circe_torch.losses.grams import Gram, inner_products, kernel_gram
+from circe_torch.losses.lookup import Function, tabulate
 from circe_torch.losses.spectrum import SAMPLE_ROWS, whitening
 from circe_torch.sampling import subsample
 from circe_torch.state import record
 
 MOMENT_COLUMNS = 512
 """The most (nuisance feature, given feature) pairs whose moments AutoWeight remembers."""
+
+_SOFTNESS = 1.0
 
 
 class GivenRows(Protocol):
@@ -45,26 +48,35 @@ class Classes:
     pivots: Tensor
     scales: Tensor  # for each class, then 0 for labels that were never seen
     shared: float
-    kernel: Kernel
 
     def __call__(self, given: Tensor, dtype: torch.dtype) -> GivenRows:
         return _ClassRows(self, given, dtype)
 
 
 @record
-class Smooth:
-    """Numbers, or labels in sparse cells. Rows weigh by the inner product of explicit features."""
+class Terms:
+    """The standardised numbers of ``given``, then its kernel's leading features."""
 
-    feature_map: FeatureMap
-    weights: Tensor  # from similarities to the pivots, to the leading features
-    exact: bool  # whether pairs weigh by the kernel itself, since the user chose it
     numbers: Tensor
     centre: Tensor
     scale: Tensor
+    kernel: Kernel
+    pivots: Tensor
+    weights: Tensor
 
-    @property
-    def kernel(self) -> Kernel:
-        return self.feature_map.kernel
+    def __call__(self, given: Tensor) -> Tensor:
+        linear = (given.index_select(1, self.numbers) - self.centre) / self.scale
+        leading = self.kernel.gram(given, self.pivots) @ self.weights
+        return torch.cat([linear.clamp(-FENCE, FENCE), leading], 1)
+
+
+@record
+class Smooth:
+    """Numbers, or labels in sparse cells. Rows weigh by the inner product of explicit features."""
+
+    terms: Function
+    linear: int  # how many of the terms are the numbers themselves
+    exact: FeatureMap | None  # of the user's kernel, by which the pairs then weigh
 
     def __call__(self, given: Tensor, dtype: torch.dtype) -> GivenRows:
         return _SmoothRows(self, given, dtype)
@@ -96,12 +108,14 @@ def fit_conditioning(
     else:
         feature_map = FeatureMap.fit(kernel, values)
     sample = feature_map(subsample(values, SAMPLE_ROWS))
-    weights = feature_map.pivot_weights(whitening(sample, 0.2 if kernel is None else 1e3, 64))
+    weights = feature_map.pivot_weights(whitening(sample, _SOFTNESS if kernel is None else 1e3, 64))
     is_number[list(labels)] = False
     centre, scale = centre_and_scale(values[:, is_number])
-    return Smooth(
-        feature_map, weights, kernel is not None, is_number.nonzero()[:, 0], centre, scale
-    )
+    numbers = is_number.nonzero()[:, 0]
+    terms = Terms(numbers, centre, scale, feature_map.kernel, feature_map.pivots, weights)
+    if kernel is not None:
+        return Smooth(terms, len(numbers), feature_map)
+    return Smooth(tabulate(terms, values), len(numbers), None)
 
 
 def _fit_classes(given: Variable, spread: Tensor | None) -> Classes:
@@ -115,7 +129,7 @@ def _fit_classes(given: Variable, spread: Tensor | None) -> Classes:
         scales = (mass + 0.02 * mass.max()).rsqrt()
         # With many classes few rows of a batch share one, so pairs across classes count too.
         shared = max(math.sqrt(len(pivots)) - 3, 0.0)
-    return Classes(pivots, torch.cat([scales, scales.new_zeros(1)]), shared, Delta())
+    return Classes(pivots, torch.cat([scales, scales.new_zeros(1)]), shared)
 
 
 class _ClassRows:
@@ -140,8 +154,9 @@ class _ClassRows:
         return block
 
     def residual(self, x: Tensor) -> Tensor:
+        x = x - x.mean(0)
         # Shrinking the means leaves a residual to rows that are alone in their class.
-        return x - self._class_sums(x) / (self.sizes + 1)
+        return torch.addcdiv(x, self._class_sums(x), self.sizes + 1, value=-1)
 
     def smoother(self, ridge: float, intercept: bool = False) -> Tensor:
         # Sorting numbers the classes present without asking the host how many there are.
@@ -167,47 +182,39 @@ class _ClassRows:
 class _SmoothRows:
     def __init__(self, smooth: Smooth, given: Tensor, dtype: torch.dtype) -> None:
         self.smooth, self.given, self.dtype = smooth, given, dtype
-        self._features: Tensor | None = None
-        self._smoother: Tensor | None = None
+        self._parts: tuple[Tensor, Tensor] | None = None
 
     def gram(self) -> Gram:
-        if self.smooth.exact:
-            return kernel_gram(self.smooth.kernel, self.given, self.dtype)
-        features = self._leading_features().to(self.dtype)
-        return inner_products(features, features)
+        if self.smooth.exact is not None:
+            return kernel_gram(self.smooth.exact.kernel, self.given, self.dtype)
+        leading, _ = self._leading_and_smoother()
+        return inner_products(leading, leading)
 
     def residual(self, x: Tensor) -> Tensor:
-        basis = self._default_smoother()
+        _, basis = self._leading_and_smoother()
         return torch.addmm(x, basis, basis.T @ x, alpha=-1)
 
     def smoother(self, ridge: float, intercept: bool = False) -> Tensor:
-        if not self.smooth.exact:
-            return self._default_smoother()
-        if len(self.given) <= self.smooth.feature_map.rank:
-            gram = self.smooth.kernel.gram(self.given, self.given)
+        exact = self.smooth.exact
+        if exact is None:
+            return self._leading_and_smoother()[1]
+        if len(self.given) <= exact.rank:
+            gram = exact.kernel.gram(self.given, self.given)
             features = _cholesky(gram, 1e-10 * gram.diagonal().mean())
         else:
-            features = self.smooth.feature_map(self.given)
+            features = exact(self.given)
         return _ridge_smoother(features, ridge, intercept).to(self.dtype)
 
     def interact(self, residuals: Tensor) -> Tensor:
-        return _outer(self._leading_features().to(self.dtype), residuals)
+        return _outer(self._leading_and_smoother()[0], residuals)
 
-    def _leading_features(self) -> Tensor:
-        if self._features is None:
-            similarities = self.smooth.kernel.gram(self.given, self.smooth.feature_map.pivots)
-            self._features = similarities @ self.smooth.weights
-        return self._features
-
-    def _default_smoother(self) -> Tensor:
-        if self._smoother is None:
-            smooth = self.smooth
-            linear = (self.given.index_select(1, smooth.numbers) - smooth.centre) / smooth.scale
-            terms = torch.cat([linear.clamp(-FENCE, FENCE), self._leading_features()], 1)
+    def _leading_and_smoother(self) -> tuple[Tensor, Tensor]:
+        if self._parts is None:
+            terms, linear = self.smooth.terms(self.given), self.smooth.linear
             # More terms than this would fit away the very dependence that is to be measured.
-            count = min(len(terms) // 4, linear.shape[1] + 8)
-            self._smoother = _ridge_smoother(terms[:, :count], 0.1, True).to(self.dtype)
-        return self._smoother
+            basis = _ridge_smoother(terms[:, : min(len(terms) // 4, linear + 8)], 0.1, True)
+            self._parts = terms[:, linear:].to(self.dtype).contiguous(), basis.to(self.dtype)
+        return self._parts
 
 
 def _ridge_smoother(features: Tensor, ridge: float, intercept: bool) -> Tensor:
@@ -219,9 +226,9 @@ def _ridge_smoother(features: Tensor, ridge: float, intercept: bool) -> Tensor:
 
 
 def _cholesky(gram: Tensor, ridge: Tensor | float) -> Tensor:
-    """The factor of ``gram`` + ridge·I. The ``_ex`` form does not wait for the device."""
-    identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
-    return torch.linalg.cholesky_ex(gram + ridge * identity)[0]
+    """Add the ridge to ``gram`` and factor it. The ``_ex`` form does not wait for the device."""
+    gram.diagonal().add_(ridge)
+    return torch.linalg.cholesky_ex(gram)[0]
 
 
 def _positions(labels: Tensor, classes: Tensor) -> Tensor:

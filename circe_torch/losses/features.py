@@ -10,13 +10,13 @@ from torch import Tensor
 from circe_torch.inputs import Data, read
 from circe_torch.state import widest_float
 
-LENGTHSCALE = 2.5
+LENGTHSCALE = 4.0
 """Of the default kernel on standardised features. A narrower one adds more noise than signal."""
 
 _FENCE = 8.0  # in widths of a column's central two thirds
 _GROUP_ROWS, _GROUPS = 16, 8
-_LEAST_RESIDUAL = 1e-4  # as a share of the variance; below it a residual is not worth magnifying
 _CURVED_COLUMNS = 16
+_WAVE_AMPLITUDE = 0.5
 
 
 def read_layers(features: Data) -> list[Tensor]:
@@ -57,19 +57,17 @@ class Standardised(NamedTuple):
 
 
 def standardise(x: Tensor, residual: Callable[[Tensor], Tensor] | None = None) -> Standardised:
-    """Centre the columns, take their ``residual`` and scale them alike, all differentiably.
+    """Centre the columns, or take their ``residual``, and scale them alike, all differentiably.
 
     Constant columns become zero, and do not count towards the width.
     """
     x = _rein_in_outliers(x)
-    x = x - x.mean(0)
-    variance = x.square().mean(0)
-    if residual is not None:
-        x = residual(x)
-        variance = x.square().mean(0).add(variance, alpha=_LEAST_RESIDUAL)
-    varies = variance > torch.finfo(x.dtype).tiny ** 0.5
-    width = varies.sum()
-    return Standardised(x * (torch.where(varies, variance * width, 1).rsqrt() * varies), width > 0)
+    x = x - x.mean(0) if residual is None else residual(x)
+    squares, least = (x * x).sum(0), torch.finfo(x.dtype).tiny ** 0.5
+    varies = squares > least
+    width = varies.sum(dtype=x.dtype)
+    sizes = varies * (len(x) / width.clamp_min(1)).sqrt_()
+    return Standardised(x * (sizes * squares.clamp_min(least).rsqrt()), width > 0)
 
 
 def _rein_in_outliers(x: Tensor) -> Tensor:
@@ -85,22 +83,20 @@ def _rein_in_outliers(x: Tensor) -> Tensor:
     sample = x.detach()[:: len(x) // count][:count].reshape(_GROUP_ROWS, groups, -1)
     low, high = sample.amin(0).amax(0), sample.amax(0).amin(0)
     x = x - low
-    fence = torch.where(high > low, _FENCE * (high - low), math.inf)
+    fence = (high - low).mul_(_FENCE).masked_fill_(high <= low, math.inf)
     # A constant factor, unlike a clamp, leaves the outlying rows a gradient.
     return x * (fence / x.detach().abs()).clamp_max_(1)
 
 
 def moment_features(standardised: Tensor, curved: bool) -> Tensor:
-    """Centred features whose inner products resemble the features' kernel, at unit scale.
+    """Features with a total variance near 1, whose inner products resemble the features' kernel.
 
-    If ``curved``, narrow features get Gaussian bumps along each column. Otherwise, and for wide
-    ones, on which the default kernel is nearly linear, they are the columns themselves.
+    If ``curved``, narrow features get waves along each column. Otherwise, and for wide ones, on
+    which the default kernel is nearly linear, they are the columns themselves.
     """
     x, width = standardised, standardised.shape[1]
-    if curved and width <= _CURVED_COLUMNS:
-        centres = torch.linspace(-2, 2, 5, dtype=x.dtype, device=x.device)
-        x = (x[:, :, None] * (width**0.5 / 2) - centres).square().neg().exp().flatten(1)
-    x = x - x.mean(0)
-    sample = x.detach()[:128]
-    size = (sample @ sample.T).fill_diagonal_(0).norm() / len(sample)
-    return x * torch.where(size > 0, size, 1).rsqrt()
+    if not curved or width > _CURVED_COLUMNS:
+        return x
+    angles = x * width**0.5
+    waves = torch.cat([angles.sin(), angles.cos()], 1) * (_WAVE_AMPLITUDE / width**0.5)
+    return torch.cat([x, waves], 1)

@@ -1,6 +1,5 @@
 """The part of the nuisance that ``given`` does not predict, as kernel features."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -11,11 +10,10 @@ from circe_torch.inputs import Variable, varying_columns
 from circe_torch.kernels import Delta, FeatureMap, Gaussian, Kernel, default_kernel
 from circe_torch.kernels.scales import centre_and_scale, tame
 from circe_torch.losses.grams import Gram, inner_products, kernel_gram
+from circe_torch.losses.lookup import Function, tabulate, untabulated
 from circe_torch.losses.spectrum import SAMPLE_ROWS, whitening
 from circe_torch.sampling import chunks, subsample
 from circe_torch.state import record
-
-Mean = Callable[[Tensor], Tensor]
 
 _STRETCH = 2.5  # of the median distance; evened out, so wide a kernel acts like low polynomials
 _RANK = 128
@@ -64,11 +62,11 @@ class Trend:
     """
 
     columns: Columns
-    mean: Mean
+    mean: Function
     gains: Tensor  # 0 for a column that `given` determines
 
     def __call__(self, values: Tensor, given: Tensor) -> Tensor:
-        residuals = (self.columns(values) - self.mean(given)) * self.gains
+        residuals = (self.columns(values) - self.mean(given)).mul_(self.gains)
         return values.index_copy(1, self.columns.numbers, residuals)
 
 
@@ -78,14 +76,14 @@ class Residuals:
 
     trend: Trend | None
     features: FeatureMap | Columns
-    mean: Mean
+    mean: Function
     leading: Tensor | None  # from residuals to their evened-out principal components
     exact: bool  # whether pairs use the kernel itself, since the user chose it
 
     @property
-    def regression(self) -> Mean:
+    def regression(self) -> Function:
         """The first regression of the nuisance on ``given``."""
-        return self.mean if self.trend is None else self.trend.mean
+        return untabulated(self.mean if self.trend is None else self.trend.mean)
 
     def __call__(self, values: Tensor, given: Tensor, dtype: torch.dtype) -> "NuisanceRows":
         return NuisanceRows(self, values, given, dtype)
@@ -143,7 +141,7 @@ def fit_residuals(
             parts = [trend(values[rows], given.values[rows]) for rows in chunks(len(values), 128)]
             nuisance = replace(nuisance, values=torch.cat(parts))
         features = _default_features(nuisance)
-    mean, _ = embedding.regress(nuisance, given, features, like and like.mean)
+    mean = _regress(embedding, nuisance, given, features, like and like.mean)
     residuals = _sample_residuals(features, mean, nuisance, given)
     leading = None
     if features.rank <= _WHITENED_RANK or not isinstance(features.kernel, Delta):
@@ -163,7 +161,7 @@ def fit_linear_residuals(
     if not len(columns.numbers) + len(columns.labels):
         columns = replace(columns, labels=torch.zeros_like(nuisance.values[0, :1]).long())
         columns = replace(columns, classes=nuisance.values[0, :1])
-    mean, _ = embedding.regress(nuisance, given, columns, like and like.mean)
+    mean = _regress(embedding, nuisance, given, columns, like and like.mean)
     leading = None
     if scaled and len(columns.numbers) + len(columns.labels) <= _WHITENED_RANK:
         leading = _gains(_sample_residuals(columns, mean, nuisance, given)).diag()
@@ -176,8 +174,20 @@ def _fit_trend(
     columns = Columns.fit(nuisance, indicators=False)
     if not len(columns.numbers) or given.is_constant:
         return None
-    mean, _ = embedding.regress(nuisance, given, columns, like and like.regression)
+    mean = _regress(embedding, nuisance, given, columns, like and like.regression)
     return Trend(columns, mean, _gains(_sample_residuals(columns, mean, nuisance, given)))
+
+
+def _regress(
+    embedding: ConditionalMeanEmbedding,
+    nuisance: Variable,
+    given: Variable,
+    outputs: Function,
+    like: Function | None,
+) -> Function:
+    mean, _ = embedding.regress(nuisance, given, outputs, like and untabulated(like))
+    smooth = embedding.given_kernel is None and not given.schema.labels and not given.is_constant
+    return tabulate(mean, given.values) if smooth else mean
 
 
 def _gains(residuals: Tensor) -> Tensor:
@@ -192,6 +202,8 @@ def _default_features(nuisance: Variable) -> FeatureMap:
     return FeatureMap.fit(kernel, nuisance.values, max_rank=_RANK, tolerance=1e-5)
 
 
-def _sample_residuals(features: Mean, mean: Mean, nuisance: Variable, given: Variable) -> Tensor:
+def _sample_residuals(
+    features: Function, mean: Function, nuisance: Variable, given: Variable
+) -> Tensor:
     rows = min(SAMPLE_ROWS, 2**23 // features(nuisance.values[:1]).shape[1])
     return features(subsample(nuisance.values, rows)) - mean(subsample(given.values, rows))

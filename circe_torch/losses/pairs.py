@@ -43,8 +43,8 @@ class PairWeights:
         result, squares = torch.zeros_like(basis), []
         for rows, columns, block in self.strips():
             _add_symmetric_product(result, rows, columns, block, basis)
-            squares.append(torch.linalg.vector_norm(block, dim=1))
-        return result, 2**0.5 * torch.cat(squares).norm()
+            squares.append(_sum_of_squares(block))
+        return result, (2 * torch.stack(squares).sum()).sqrt()
 
     def subtract(self, left: Tensor, right: Tensor) -> None:
         """Take ``left @ right.T`` and its transpose from the entries off the diagonal."""
@@ -120,12 +120,12 @@ class _CentredNorm:
         shifted = (block - self._shift).triu_(1)
         self._sums[rows].add_(shifted.sum(1))
         self._sums[columns].add_(shifted.sum(0))
-        self._squares.append(torch.linalg.vector_norm(shifted, dim=1))
+        self._squares.append(_sum_of_squares(shifted))
 
     def result(self) -> Tensor:
         sums, n = self._sums, len(self._sums)
-        effects = (sums.square().sum() - sums.sum().square() / (2 * (n - 1))) / (n - 2)
-        return (2 * (torch.cat(self._squares).square().sum() - effects)).clamp_min(0).sqrt()
+        effects = (sums @ sums - sums.sum().square() / (2 * (n - 1))) / (n - 2)
+        return (2 * (torch.stack(self._squares).sum() - effects)).clamp_min(0).sqrt()
 
 
 def _gaussian_sum(
@@ -180,6 +180,11 @@ class _WithGradient(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("the penalties have no second derivative: drop create_graph=True")
         return upstream * ctx.saved_tensors[0], None, None
+
+
+def _sum_of_squares(block: Tensor) -> Tensor:
+    flat = block.flatten()
+    return flat @ flat
 
 
 def _add_symmetric_product(

@@ -18,6 +18,8 @@ from circe_torch.losses.pairs import PairWeights, centre, linear_pair_sum, pair_
 from circe_torch.sampling import chunks, subsample
 from circe_torch.state import record
 
+_CHOSEN = ("nuisance_kernel", "given_kernel", "ridge")
+
 
 @record
 class NuisanceFit:
@@ -108,7 +110,8 @@ class ResidualPenalty(Penalty):
         sums = self._sums(layers, b, c, with_norms=self.normalize or steering)
         terms = None
         if steering and self.normalize:
-            terms = self._moment_terms(b, c) * (fit.nuisance.moment_scale / len(given))
+            terms = self._moment_terms(b, c)
+            terms = (terms - terms.mean(0)).mul_(fit.nuisance.moment_scale / len(given))
         parts = []
         for x, varies, (total, norm) in zip(layers, flags, sums, strict=True):
             alignment = None if norm is None else total / torch.where(norm > 0, norm, math.inf)
@@ -148,10 +151,9 @@ class ResidualPenalty(Penalty):
     def extra_repr(self) -> str:
         if not self.is_fitted:
             return super().extra_repr()
-        kernel = (
-            "" if self.nuisance_kernel_ is None else f"nuisance_kernel={self.nuisance_kernel_}, "
-        )
-        return f"{super().extra_repr()}, {kernel}given_kernel={self.given_kernel_}, ridge={self.ridge_}"
+        chosen = {name: getattr(self, f"{name}_") for name in _CHOSEN}
+        settings = [f"{name}={value}" for name, value in chosen.items() if value is not None]
+        return ", ".join([super().extra_repr(), *settings])
 
 
 class CIRCE(ResidualPenalty):
