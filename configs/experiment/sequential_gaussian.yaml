@@ -9,3 +9,4 @@ study:
   trials: 100
   rows: 2000
   slopes: [0.0, 0.0556, 0.1111, 0.1667, 0.2222, 0.3333, 0.5]
+  kernels: [paper] # or [paper, default]

@@ -6,5 +6,5 @@ defaults:
 study:
   _target_: circe_torch.experiments.studies.sequential.false_alarms
   seed: ${seed}
-  trials: 100
+  trials: 60
   rows: 10000

@@ -6,7 +6,7 @@ defaults:
 study:
   _target_: circe_torch.experiments.studies.sequential.spherical
   seed: ${seed}
-  trials: 30
+  trials: 20
   rows: 10000
   dimensions: [3, 6, 9, 12, 15]
-  payoffs: [hsic, kcc, rank]
+  payoffs: [hsic, rank]

@@ -10,6 +10,7 @@ from numpy.random import Generator
 from circe_torch.kernels import Gaussian
 from circe_torch.testing import SequentialTest
 
+from ..data.task import check_choice
 from .charts import curves, panels, with_legend
 from .trials import ALPHA, Findings, Row, data_seeds
 
@@ -19,18 +20,20 @@ Rows = Callable[[Generator, int], tuple[np.ndarray, np.ndarray, np.ndarray | Non
 LOOK_EVERY = 250
 
 
-def gaussian(seed: int, trials: int, rows: int, slopes: Sequence[float]) -> Findings:
-    """Y = βX + noise, with the paper's kernels and bets, and with the defaults."""
+def gaussian(
+    seed: int, trials: int, rows: int, slopes: Sequence[float], kernels: Sequence[str]
+) -> Findings:
+    """Y = βX + noise, with the paper's lengthscales or the default ones, chosen from the stream."""
     table = []
-    for slope in slopes:
-        kernels = Gaussian(np.sqrt(2)), Gaussian(np.sqrt(2 * (1 + slope**2)))
-        paper = partial(
-            SequentialTest, bet="ons", feature_kernel=kernels[0], nuisance_kernel=kernels[1]
-        )
-        for name, make in {"paper's settings": paper, "defaults": partial(SequentialTest)}.items():
-            stops = _stops(make, partial(_linear, slope), rows, data_seeds(seed, trials))
-            table.append({"slope": slope, "test": name} | _summary(stops, rows))
-    return _stopping_findings(table, "slope", "gaussian")
+    for slope, name in product(slopes, kernels):
+        check_choice("kernels", name, ["paper", "default"])
+        make = partial(SequentialTest)
+        if name == "paper":
+            x, y = Gaussian(np.sqrt(2)), Gaussian(np.sqrt(2 * (1 + slope**2)))
+            make = partial(SequentialTest, feature_kernel=x, nuisance_kernel=y)
+        stops = _stops(make, partial(_linear, slope), rows, data_seeds(seed, trials))
+        table.append({"slope": slope, "kernels": name} | _summary(stops, rows))
+    return _stopping_findings(table, "slope", "kernels", "gaussian")
 
 
 def spherical(
@@ -41,16 +44,16 @@ def spherical(
     for dimension, payoff in product(dimensions, payoffs):
         make = partial(SequentialTest, payoff=payoff)
         stops = _stops(make, partial(_sphere, dimension), rows, data_seeds(seed, trials))
-        table.append({"dimension": dimension, "test": payoff} | _summary(stops, rows))
-    return _stopping_findings(table, "dimension", "spherical")
+        table.append({"dimension": dimension, "payoff": payoff} | _summary(stops, rows))
+    return _stopping_findings(table, "dimension", "payoff", "spherical")
 
 
 def false_alarms(seed: int, trials: int, rows: int) -> Findings:
     """The share of independent streams that have ever been rejected, as they run on."""
     cases: dict[str, tuple[Callable[[], SequentialTest], Rows]] = {
-        "hsic, agrapa": (SequentialTest, partial(_linear, 0)),
+        "hsic, ons": (SequentialTest, partial(_linear, 0)),
         "kcc, mixture": (partial(SequentialTest, payoff="kcc", bet="mixture"), partial(_linear, 0)),
-        "rank, ons": (partial(SequentialTest, payoff="rank", bet="ons"), partial(_linear, 0)),
+        "rank, agrapa": (partial(SequentialTest, payoff="rank", bet="agrapa"), partial(_linear, 0)),
         "given a class": (SequentialTest, _confounded),
         "drift, batches of 10": (partial(SequentialTest, batch_size=10), _drifting),
     }
@@ -89,10 +92,10 @@ def _summary(stops: np.ndarray, rows: int) -> Row:
     return {"rejected": rejected} | spread | {"runs": len(stops)}
 
 
-def _stopping_findings(table: list[Row], x: str, name: str) -> Findings:
+def _stopping_findings(table: list[Row], x: str, by: str, name: str) -> Findings:
     figure, axes = panels("Streams rejected", "Stopping time")
-    curves(axes[0], table, x, log=False)
-    curves(axes[1], table, x, "mean_rows_used", log=False)
+    curves(axes[0], table, x, by=by, log=False)
+    curves(axes[1], table, x, "mean_rows_used", by, log=False)
     axes[1].set_ylim(bottom=0)
     for panel in axes:
         panel.tick_params(axis="x", labelsize="small")

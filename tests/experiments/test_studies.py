@@ -87,12 +87,12 @@ def test_car_insurance_shuffles_within_companies_and_tests_by_zip_code(monkeypat
     rng = np.random.default_rng(0)
     risk, minority = rng.random(600), rng.random(600) < 0.5
     zips = pd.DataFrame({"zipcode": range(600), "state_risk": risk, "minority": minority})
-    premium = 100 * risk + 10 * minority + 40 * rng.random(600)
+    premium = 100 * risk + 20 * minority + 40 * rng.random(600)
     quotes = pd.concat(
         zips.assign(companies_name=base, combined_premium=base + premium) for base in (300, 500)
     )
     for null in car_insurance.simulated_nulls(quotes, range(1)):
-        assert np.ptp(null.features) < 150
+        assert np.ptp(null.features) < 160
         assert np.corrcoef(null.features, null.given)[0, 1] > 0.7
     monkeypatch.setattr(car_insurance, "car_insurance", lambda state: quotes)
     found = table(car_insurance.run(0, 2, ["ca"], ["gcm"]), "state").loc["CA"]
@@ -101,7 +101,7 @@ def test_car_insurance_shuffles_within_companies_and_tests_by_zip_code(monkeypat
 
 
 def test_sequential_stopping_time_is_the_published_one():
-    found = table(sequential.gaussian(0, 20, 2000, [0.5]), "test").loc["paper's settings"]
+    found = table(sequential.gaussian(0, 20, 2000, [0.5], ["paper"]), "kernels").loc["paper"]
     assert found.rejected == 1
     assert found.mean_rows_used == pytest.approx(230, rel=0.2)
 

@@ -75,7 +75,7 @@ class SequentialTest(Fitted[Stream]):
         alpha: float = 0.05,
         *,
         payoff: str = "hsic",
-        bet: str = "agrapa",
+        bet: str = "ons",
         batch_size: int = 2,
         feature_kernel: Kernel | None = None,
         nuisance_kernel: Kernel | None = None,
