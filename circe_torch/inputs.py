@@ -364,7 +364,7 @@ def _label_columns(data: Data, parsed: _Parsed, name: str) -> tuple[int, ...]:
 
 
 def _looks_like_labels(column: Tensor, kind: str) -> bool:
-    """Labels are a few repeated values, or integers that count up from zero and recur."""
+    """Labels are a few repeated values, or integers that count up from zero, all in use."""
     if kind == "f" and len(column[:256].unique()) > FEW_VALUES:
         return False
     distinct, counts = column.unique(return_counts=True)
@@ -376,4 +376,6 @@ def _looks_like_labels(column: Tensor, kind: str) -> bool:
         # A rarely active unit has few values too, but only its zero recurs.
         return kind == "i" or bool(counts.median() > 1)
     lowest, highest = distinct[0].item(), distinct[-1].item()
-    return kind == "i" and 0 <= lowest <= 1 + highest / 200 and highest < 4 * len(distinct)
+    counts_up = 0 <= lowest <= 1 + highest / 200 and highest < 4 * len(distinct)
+    thins_out = (column > 0.8 * highest).sum() < 0.06 * len(column)  # as ages and counts do
+    return kind == "i" and counts_up and not thins_out

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from circe_torch.embedding.indices import find_indices
 from circe_torch.inputs import Variable, varying_columns
 from circe_torch.kernels.scales import QUANTILE_ROWS, centre_and_scale, tame
 from circe_torch.sampling import subsample
@@ -23,6 +24,9 @@ class Coordinates(NamedTuple):
     smooth: Tensor  # (n, ·) standardised columns, indices, and normal scores of skewed columns
     ranks: Tensor  # (n, d) each column's approximate rank, between 0 and 1
     labels: Tensor  # (n, ·) the columns of three or more labels
+
+    def at(self, rows: Tensor | slice) -> "Coordinates":
+        return Coordinates(*(part[rows] for part in self))
 
     def waves(self, count: int) -> Tensor:
         """An (n, d, count) cosine basis for rough functions of one column, each of variance ~1."""
@@ -52,6 +56,12 @@ class Design:
         labels = [j for j, count in counts.items() if count > 2]
         is_number = varying_columns(values)
         is_number[labels] = False
+        if given.schema.width <= 2:
+            both = [
+                j for j in given.schema.guessed if is_number[j] and _could_be_codes(values[:, j])
+            ]
+            counts |= {j: len(values[:, j].unique()) for j in both}
+            labels += both
         numbers = values[:, is_number]
         centre, scale = centre_and_scale(numbers)
         standard = (numbers - centre) / scale
@@ -88,34 +98,14 @@ class Design:
             smooth = torch.cat([smooth, smooth @ self.indices, scores[:, self.skewed]], 1)
         return Coordinates(linear, smooth, torch.special.ndtr(scores / 1.3), given[:, self.labels])
 
-    def with_indices(self, given: Tensor, output: Tensor) -> "Design":
-        """Add the directions of steepest slope and of most curvature of one output.
-
-        A function of one sum of many columns is easy along that sum and hopeless for a kernel
-        that must discover it. A direction counts if two halves of the rows agree on it.
-        """
-        columns = len(self.numbers)
-        if columns < 3 or len(given) < 4 * columns:
-            return self
-        x = tame((subsample(given, _INDEX_ROWS)[:, self.numbers] - self.centre) / self.scale)
-        x, y = x - x.mean(0), subsample(output, _INDEX_ROWS)
-        variances, axes = torch.linalg.eigh(x.T @ x / len(x))
-        whitening = axes * (variances + 0.01).rsqrt()
-        x, y = x @ whitening, y - y.mean()
-        whole, first, second = (
-            _slope_and_curvature(x[rows], y[rows])
-            for rows in (slice(None), slice(0, None, 2), slice(1, None, 2))
+    def with_indices(self, given: Tensor, output: Tensor, oscillations: bool) -> "Design":
+        """Add the sums of columns along which one output varies."""
+        tamed = tame((subsample(given, _INDEX_ROWS)[:, self.numbers] - self.centre) / self.scale)
+        return replace(
+            self, indices=find_indices(tamed, subsample(output, _INDEX_ROWS), oscillations)
         )
-        agreed = (first * second).sum(0).square() > min(0.7, 6 / columns)
-        agreed[1] &= ~agreed[0] | ((whole[:, 0] @ whole[:, 1]).square() < 0.5)
-        return replace(self, indices=whitening @ whole[:, agreed])
 
 
-def _slope_and_curvature(x: Tensor, y: Tensor) -> Tensor:
-    """Unit vectors along the least-squares slope and the principal Hessian direction."""
-    gram = x.T @ x + torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
-    slope = torch.linalg.solve(gram, x.T @ y)
-    residual = y - x @ slope
-    curvatures, axes = torch.linalg.eigh((x * (residual - residual.mean())[:, None]).T @ x)
-    directions = torch.stack([slope, axes[:, curvatures.abs().argmax()]], 1)
-    return torch.nn.functional.normalize(directions, dim=0)
+def _could_be_codes(column: Tensor) -> bool:
+    """Whole numbers that recur may be class indices after all, so they are read both ways."""
+    return not column[:256].frac().any() and 2 < len(column.unique()) <= min(len(column) / 8, 1000)

@@ -1,25 +1,23 @@
 """The default kernel of the regression on the conditioning variable."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from circe_torch.embedding.design import Coordinates, Design
+from circe_torch.inputs import class_codes
 from circe_torch.kernels import Kernel
-from circe_torch.kernels.scales import squared_distances
 from circe_torch.kernels.standard import LOWEST_EXPONENT, format_numbers
 from circe_torch.state import record
-
-FINE = 8
-"""The fine Gaussian is the coarse one to this power: about a third of its lengthscale."""
 
 
 @record
 class RegressionKernel(Kernel):
-    """Constant + linear + a rough function of each column + Gaussians at two scales.
+    """Constant + linear + a rough function of each column + a Gaussian on all of them.
 
-    The Gaussians have a lengthscale for each column. Every weight is a variance in units of the
+    The Gaussian has a lengthscale for each column. Every weight is a variance in units of the
     noise's, so a ridge of 1 gives the Gaussian-process posterior mean.
     """
 
@@ -28,24 +26,45 @@ class RegressionKernel(Kernel):
     linear: Tensor
     additive: Tensor  # a weight for each numeric column, then for each label column
     precisions: Tensor  # 1/ℓ² for each smooth coordinate, then for each label column
-    coarse: Tensor
-    fine: Tensor
-    isotropic: float = 0.0  # a broad Gaussian on all columns, for what tuning did not see
+    smooth: Tensor
+    reserve: float = 0.0  # of a narrower and of an isotropic Gaussian, for what tuning did not see
 
     def gram(self, x: Tensor, y: Tensor) -> Tensor:
         u = self.design(x)
         v = u if y is x else self.design(y)
+        return self._gram(u, v, self.explicit_features(u) @ self.explicit_features(v).T)
+
+    def among(self, values: Tensor) -> Callable[[Tensor, Tensor | slice], Tensor]:
+        u = self.design(values)
         features = self.explicit_features(u)
-        gram = features @ (features if v is u else self.explicit_features(v)).T
-        gaussian = self.gaussian(u, v)
-        gram.addcmul_(gaussian, self.coarse)
-        gram.addcmul_(gaussian.square_().square_().square_(), self.fine)
+        return lambda i, j: self._gram(u.at(i), u.at(j), features[i] @ features[j].T)
+
+    def _gram(self, u: Coordinates, v: Coordinates, gram: Tensor) -> Tensor:
+        """Add the other terms to the ``gram`` of the explicit features."""
+        gaussian = _gaussian(u, v, self.precisions)
+        gram.addcmul_(gaussian, self.smooth)
         for column, weight in enumerate(self.additive[u.ranks.shape[1] :]):
             gram += weight * (u.labels[:, column, None] == v.labels[:, column])
-        if self.isotropic:
+        if self.reserve:
+            gram.add_(gaussian.square_().square_(), alpha=self.reserve)
             even = torch.full_like(self.precisions, 1 / len(self.precisions))
-            gram.add_(replace(self, precisions=even).gaussian(u, v), alpha=self.isotropic)
+            gram.add_(_gaussian(u, v, even), alpha=self.reserve)
         return gram
+
+    def diagonal(self, x: Tensor) -> Tensor:
+        u = self.design(x)
+        constant = self.smooth + 2 * self.reserve + self.additive[u.ranks.shape[1] :].sum()
+        return self.explicit_features(u).square().sum(1) + constant
+
+    def locate(self, x: Tensor) -> Tensor:
+        """Points that lie close together when the regression expects similar outputs."""
+        u = self.design(x)
+        columns, coordinates = u.ranks.shape[1], u.smooth.shape[1]
+        relevance = self.smooth * self.precisions[:coordinates] + 1e-3
+        relevance[:columns] += self.additive[:columns]
+        # Every column keeps a say, since tuning may have missed one.
+        stretch = (relevance / relevance.mean()).sqrt().add(0.05).sqrt()
+        return torch.cat([u.smooth * stretch, 10.0 * class_codes(u.labels)[:, None]], 1)
 
     def explicit_features(self, u: Coordinates) -> Tensor:
         """The features of the constant, linear and one-column terms."""
@@ -54,14 +73,9 @@ class RegressionKernel(Kernel):
         constant = (1 + self.linear).sqrt().expand(len(waves), 1)
         return torch.cat([constant, u.linear * self.linear.sqrt(), waves.flatten(1)], 1)
 
-    def gaussian(self, u: Coordinates, v: Coordinates) -> Tensor:
-        """The coarse Gaussian, with unit variance."""
-        columns = u.smooth.shape[1]
-        stretch = (self.precisions[:columns] / 2).sqrt()
-        exponent = squared_distances(u.smooth * stretch, v.smooth * stretch)
-        for column, precision in enumerate(self.precisions[columns:]):
-            exponent += precision * (u.labels[:, column, None] != v.labels[:, column])
-        return exponent.neg_().clamp_min_(LOWEST_EXPONENT).exp_()
+    def gaussian(self, u: Coordinates) -> Tensor:
+        """The Gaussian's Gram matrix, with unit variance."""
+        return _gaussian(u, u, self.precisions)
 
     def stretched(self, factor: float) -> "RegressionKernel":
         """A copy with every lengthscale multiplied by ``factor``."""
@@ -69,8 +83,21 @@ class RegressionKernel(Kernel):
 
     @property
     def lengthscale(self) -> Tensor:
-        """The coarse Gaussian's lengthscale for each numeric column, in its own units."""
+        """The lengthscale for each numeric column, in its own units."""
         return self.design.scale * self.precisions[: len(self.design.scale)].rsqrt()
 
     def __repr__(self) -> str:
         return f"RegressionKernel({format_numbers(self.lengthscale)})"
+
+
+def _gaussian(u: Coordinates, v: Coordinates, precisions: Tensor) -> Tensor:
+    columns = u.smooth.shape[1]
+    stretch = precisions[:columns].sqrt()
+    x, y = u.smooth * stretch, v.smooth * stretch
+    # −‖x − y‖²/2 as one matrix product: every extra pass over the result would cost as much.
+    left = torch.cat([x, x.square().sum(1, keepdim=True) / -2, x.new_ones(len(x), 1)], 1)
+    right = torch.cat([y, y.new_ones(len(y), 1), y.square().sum(1, keepdim=True) / -2], 1)
+    exponent = left @ right.T
+    for column, precision in enumerate(precisions[columns:]):
+        exponent -= precision * (u.labels[:, column, None] != v.labels[:, column])
+    return exponent.clamp_(LOWEST_EXPONENT, 0).exp_()

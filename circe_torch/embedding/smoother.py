@@ -4,6 +4,7 @@ Prediction balances bias against variance. A test must not: a bias that two regr
 looks like dependence, while their extra variance is known and can be accounted for.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
@@ -12,11 +13,9 @@ from torch import Tensor
 
 from circe_torch.embedding.design import Design
 from circe_torch.embedding.regression_kernel import RegressionKernel
-from circe_torch.embedding.ridge import has_classes
 from circe_torch.embedding.tuning import tune, tuning_rows
 from circe_torch.inputs import Variable, class_codes
 from circe_torch.kernels.feature_map import factorise
-from circe_torch.kernels.scales import standardise
 from circe_torch.sampling import chunks
 
 RIDGE = 0.2
@@ -61,11 +60,13 @@ class ClassSmoother(Smoother):
 class KernelSmoother(Smoother):
     """Kernel ridge regression in the form S = ZZᵀ."""
 
-    def __init__(self, kernel: RegressionKernel, given: Tensor, fitting: int) -> None:
+    def __init__(
+        self, kernel: RegressionKernel, given: Tensor, fitting: int, quick: bool = False
+    ) -> None:
         self.fitting, rows, wide = fitting, len(given), given.dtype
-        budget = min(640, max(256, round(40 * fitting**0.25)))
+        budget = min(640, max(320, round(36 * fitting**0.25))) // (2 if quick else 1)
         max_rank = budget + kernel.design.classes + len(kernel.design.numbers)
-        tolerance = RIDGE * min(0.03, 10 / fitting)
+        tolerance = 0.1 / fitting**0.5
         basis, features = factorise(kernel, given, max_rank, tolerance)
         self.chunks = list(chunks(rows, basis.rank))
         # float32 halves the memory of large problems, and its rounding is far below the noise.
@@ -104,10 +105,8 @@ class KernelSmoother(Smoother):
         return ((block @ self.inner - 2 * block) @ block.T).fill_diagonal_(0)
 
 
-def tune_for_test(
-    given: Variable, outputs: Tensor, rows: int, effort: float = 1
-) -> RegressionKernel:
-    """Tune on ``given`` and ``outputs``, for a regression on ``rows`` rows."""
+def tune_for_test(given: Variable, outputs: Tensor, quick: bool = False) -> RegressionKernel:
+    """Tune the kernel of a test's regression."""
     design = Design.fit(given)
     if design.classes > MAX_CLASSES:
         raise ValueError(
@@ -115,9 +114,9 @@ def tune_for_test(
             f"of {MAX_CLASSES}"
         )
     kernel = tune(
-        design, given.values, outputs, round(effort * tuning_rows(rows)), round(effort * 12)
+        design, given.values, outputs, tuning_rows(len(given)) * (3 if quick else 4) // 4, quick
     )
-    return _with_reserve(kernel, rows)
+    return _with_reserve(kernel, len(given))
 
 
 def _with_reserve(kernel: RegressionKernel, rows: int) -> RegressionKernel:
@@ -130,22 +129,13 @@ def _with_reserve(kernel: RegressionKernel, rows: int) -> RegressionKernel:
     floor = min(0.03, 2e-5 * rows)
     floors = torch.ones_like(kernel.additive)
     floors[:columns] = floor / max(1, columns / 4)
+    additive = kernel.additive.maximum(floors)
+    # Beyond this many, the waves of even the roughest column are too faint to be fitted.
+    visible = math.sqrt(2 * rows * max(additive[:columns].tolist(), default=0) / RIDGE)
     return replace(
         kernel,
-        waves=max(kernel.waves, min(round(2 * rows**0.4), 512 // max(columns, 1))),
+        waves=max(2, min(round(visible), rows // 3, 256, 512 // max(columns, 1))),
         linear=kernel.linear.clamp_min(1 / max(columns, 1)),
-        additive=kernel.additive.maximum(floors),
-        fine=kernel.fine.clamp_min(floor / 4),
-        isotropic=floor if len(kernel.precisions) > 1 else 0.0,
+        additive=additive,
+        reserve=floor,
     )
-
-
-def leave_one_out_residuals(values: Tensor, given: Variable) -> Tensor:
-    """The standardised columns of ``values``, less what the other rows' ``given`` predicts."""
-    outputs, c = standardise(values), given.values
-    smoother: Smoother
-    if has_classes(given):
-        smoother = ClassSmoother(c, len(c))
-    else:
-        smoother = KernelSmoother(tune_for_test(given, outputs, len(c)), c, len(c))
-    return smoother.residual(outputs) / (1 - smoother.leverage[:, None]).clamp_min(1e-6)

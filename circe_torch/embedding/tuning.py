@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from operator import itemgetter
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from circe_torch.embedding.design import Design
-from circe_torch.embedding.regression_kernel import FINE, RegressionKernel
+from circe_torch.embedding.regression_kernel import RegressionKernel
 from circe_torch.kernels.scales import principal_axes
 from circe_torch.sampling import subsample
 
@@ -19,7 +21,7 @@ _LOG_BOUNDS = (-10.0, 17.0)  # the upper one keeps the Gram matrix positive defi
 
 def tuning_rows(rows: int) -> int:
     """The most rows to tune on. The cost is cubic in them, so it grows about like ``rows``."""
-    return min(1200, max(256, round(24 * rows ** (1 / 3))))
+    return min(1200, max(256, round(20 * rows ** (1 / 3))))
 
 
 def leading_components(outputs: Tensor) -> Tensor:
@@ -30,22 +32,27 @@ def leading_components(outputs: Tensor) -> Tensor:
 
 
 def tune(
-    design: Design, given: Tensor, outputs: Tensor, rows: int, steps: int = 12
+    design: Design, given: Tensor, outputs: Tensor, rows: int, quick: bool = False
 ) -> RegressionKernel:
-    """The kernel under which ``outputs`` are likeliest, judged on ``rows`` of the rows."""
+    """The kernel under which ``outputs`` are likeliest, judged on ``rows`` of the rows.
+
+    ``quick`` is for outputs that are probably noise: it stops at once if they look like it.
+    """
     outputs = leading_components(outputs)
     if not outputs.shape[1]:
         outputs = torch.ones_like(given[:, :1])
-    design = design.with_indices(given, outputs[:, 0])
+    design = design.with_indices(given, outputs[:, 0], oscillations=not quick)
     evidence = _Evidence(design, subsample(given, rows), subsample(outputs, rows))
-    position = min(evidence.starts(), key=evidence.loss)
+    lowest, position = min(((evidence.loss(s), s) for s in evidence.starts()), key=itemgetter(0))
+    if quick and evidence.loss(noise := evidence.noise()) < lowest - 1:
+        return evidence.kernel(noise)
 
     # Rprop: each log-parameter keeps its own stride, so there is no line search to pay for.
     best, lowest = position, math.inf
-    stride, previous = torch.full_like(position, 0.8), torch.zeros_like(position)
-    for _ in range(steps):
+    stride, previous = torch.ones_like(position), torch.zeros_like(position)
+    for _ in range(6 if quick else 12):
         loss, gradient = evidence.loss_and_gradient(position)
-        stalled = abs(lowest - loss) < 0.05
+        stalled = abs(lowest - loss) < 0.15
         if loss < lowest:
             best, lowest = position, loss
         if stalled:
@@ -59,54 +66,60 @@ def tune(
 
 
 class _Evidence:
-    """The negative log marginal likelihood, with each output's scale profiled out.
+    """The negative log posterior of a kernel, with each output's scale profiled out.
 
-    A position holds the logarithms of the linear, coarse and fine weights, of the additive
-    weights, and of the precisions. The gradient is written out: autograd takes twice as long.
+    A position holds the logarithms of the linear and Gaussian weights, of the additive weights,
+    and of the precisions. The gradient is written out: autograd takes twice as long.
     """
 
     def __init__(self, design: Design, given: Tensor, outputs: Tensor) -> None:
         self.design, self.outputs = design, outputs
         self.u = u = design(given)
         self.columns = u.ranks.shape[1]
-        self.wave_count = min(24, max(2, 96 // max(self.columns, 1)))
-        self.waves = u.waves(self.wave_count)
-        self.linear_gram = 1 + u.linear @ u.linear.T
+        self.wave_count = min(32, max(2, 80 // max(self.columns, 1)))
+        waves, ones = u.waves(self.wave_count).flatten(1), given.new_ones(len(given), 1)
+        self.features = torch.cat([ones, u.linear, waves], 1)
         self.same = [(labels[:, None] == labels).to(given.dtype) for labels in u.labels.T]
-        self.sizes = [3, self.columns + len(self.same), u.smooth.shape[1] + len(self.same)]
+        self.sizes = [2, self.columns + len(self.same), u.smooth.shape[1] + len(self.same)]
+        self.first_wave = 1 + u.linear.shape[1]
 
     def kernel(self, position: Tensor) -> RegressionKernel:
-        (linear, coarse, fine), additive, precisions = position.exp().split(self.sizes)
-        return RegressionKernel(
-            self.design, self.wave_count, linear, additive, precisions, coarse, fine
-        )
+        (linear, smooth), additive, precisions = position.exp().split(self.sizes)
+        return RegressionKernel(self.design, self.wave_count, linear, additive, precisions, smooth)
+
+    def noise(self) -> Tensor:
+        """The position at which ``given`` explains next to nothing."""
+        position = self.outputs.new_full((sum(self.sizes),), -7.0)
+        position[-self.sizes[2] :] = -math.log(self.sizes[2])
+        return position
 
     def starts(self) -> Iterator[Tensor]:
         """Broad and narrow Gaussians on all columns, and on those that matter by themselves."""
-        rows, coordinates = len(self.outputs), self.sizes[2]
-        unit = torch.nn.functional.normalize(self.outputs - self.outputs.mean(0), dim=0)
-        waves = torch.nn.functional.normalize(self.waves - self.waves.mean(0), dim=0)
-        explained = torch.einsum("nck,np->ckp", waves, unit).square().sum(1).mean(1)
-        matters = explained > (self.wave_count + 4 * math.sqrt(2 * self.wave_count)) / rows
+        rows, coordinates, count = len(self.outputs), self.sizes[2], self.wave_count
+        waves = self.features[:, self.first_wave :]
+        waves, unit = (normalize(x - x.mean(0), dim=0) for x in (waves, self.outputs))
+        explained = (waves.T @ unit).square().mean(1).view(self.columns, count).sum(1)
+        matters = explained > (count + 4 * math.sqrt(2 * count)) / rows
         additive = unit.new_full((self.sizes[1],), 0.3)
         additive[: self.columns] = torch.where(matters, 0.3, 0.003)
         even = unit.new_full((coordinates,), 1 / coordinates)
+        shapes = [(0.2, even), (5, even), (5, 0.2 * even if coordinates > 3 else 10 * even)]
+        if coordinates <= 2:
+            shapes.append((5, 100 * even))
         chosen = torch.ones_like(even)
         chosen[: self.columns] = matters
-        shapes = [even, 0.2 * even] if coordinates > 3 else [even, 10 * even]
         if 0 < chosen.sum() < coordinates:
-            focused = chosen / chosen.sum() + 0.03 * even
-            shapes += [focused, 10 * focused]
-        linear = 1 / max(self.columns, 1)
-        for coarse, precisions in [(0.3, even), *((5, shape) for shape in shapes)]:
-            yield torch.cat([unit.new_tensor([linear, coarse, 0.02]), additive, precisions]).log()
+            shapes += [(5, n * chosen / chosen.sum() + 0.03 * even) for n in (1, 10, 100)]
+        for smooth, precisions in shapes:
+            weights = unit.new_tensor([0.5 / max(self.columns, 1), smooth])
+            yield torch.cat([weights, additive, precisions]).log()
 
     def loss(self, position: Tensor) -> float:
         return self._evaluate(self.kernel(position))[0]
 
     def loss_and_gradient(self, position: Tensor) -> tuple[float, Tensor]:
         kernel = self.kernel(position)
-        loss, cholesky, coarse, fine = self._evaluate(kernel)
+        loss, cholesky, gaussian = self._evaluate(kernel)
         if math.isinf(loss):
             return loss, torch.ones_like(position)
         rows, outputs = self.outputs.shape
@@ -114,42 +127,39 @@ class _Evidence:
         solved = inverse @ self.outputs
         solved = solved * (rows / (solved * self.outputs).sum(0)).sqrt()
         slope = inverse.addmm_(solved, solved.T, beta=outputs / 2, alpha=-0.5)  # of loss in K
-        coarse, fine = coarse.mul_(slope), fine.mul_(slope)
-        weights = [kernel.linear * _inner(slope, self.linear_gram), coarse.sum(), fine.sum()]
-        flat = self.waves.flatten(1)
-        by_column = ((slope @ flat) * flat).sum(0).view(self.columns, self.wave_count).sum(1)
-        additive = torch.cat([by_column, *(_inner(slope, same)[None] for same in self.same)])
-        pull, z = coarse.add_(fine, alpha=FINE), self.u.smooth
-        by_coordinate = ((pull @ z) * z).sum(0) - pull.sum(0) @ z.square()
-        by_label = ((_inner(pull, same) - pull.sum())[None] for same in self.same)
-        precisions = torch.cat([by_coordinate, *by_label])
-        precisions += _NARROWNESS_COST / (1 + kernel.precisions)
-        amplitudes = torch.stack([0 * kernel.linear, kernel.coarse, kernel.fine])
-        pressure = _AMPLITUDE_COST * amplitudes / (_FAINT + amplitudes)
-        parts = [
-            torch.stack(weights) + pressure,
-            kernel.additive * additive,
-            kernel.precisions * precisions,
-        ]
-        return loss, torch.cat(parts)
 
-    def _evaluate(self, kernel: RegressionKernel) -> tuple[float, Tensor, Tensor, Tensor]:
-        gaussian = kernel.gaussian(self.u, self.u)
-        fine = gaussian.square().square_().square_().mul_(kernel.fine)
-        coarse = gaussian.mul_(kernel.coarse)
-        waves = (self.waves * kernel.additive[: self.columns, None].sqrt()).flatten(1)
-        gram = (coarse + fine).addcmul_(self.linear_gram, kernel.linear).addmm_(waves, waves.T)
+        by_feature = ((slope @ self.features) * self.features).sum(0)
+        by_column = by_feature[self.first_wave :].view(self.columns, self.wave_count).sum(1)
+        additive = torch.cat([by_column, *(_inner(slope, same)[None] for same in self.same)])
+        pull, z = gaussian.mul_(slope), self.u.smooth
+        pull_sums = pull.sum(0)
+        by_coordinate = ((pull @ z) * z).sum(0) - pull_sums @ z.square()
+        by_label = ((_inner(pull, same) - pull_sums.sum())[None] for same in self.same)
+        precisions = kernel.smooth * torch.cat([by_coordinate, *by_label])
+        precisions += _NARROWNESS_COST / (1 + kernel.precisions)
+        smooth = pull_sums.sum() + _AMPLITUDE_COST / (_FAINT + kernel.smooth)
+        weights = torch.stack([by_feature[: self.first_wave].sum(), smooth])
+        return loss, position.exp() * torch.cat([weights, additive, precisions])
+
+    def _evaluate(self, kernel: RegressionKernel) -> tuple[float, Tensor, Tensor]:
+        by_wave = kernel.additive[: self.columns].repeat_interleave(self.wave_count)
+        variances = torch.cat([kernel.linear.expand(self.first_wave), by_wave])
+        variances[0] += 1
+        gaussian = kernel.gaussian(self.u)
+        gram = torch.addmm(
+            gaussian, self.features * variances, self.features.T, beta=float(kernel.smooth)
+        )
         for same, weight in zip(self.same, kernel.additive[self.columns :], strict=True):
             gram.addcmul_(same, weight)
-        gram.add_(1).diagonal().add_(1)
+        gram.diagonal().add_(1)
         cholesky, failed = torch.linalg.cholesky_ex(gram.T)
         rows, outputs = self.outputs.shape
         whitened = torch.linalg.solve_triangular(cholesky, self.outputs, upper=False)
         fit = whitened.square().sum(0).log().sum() * rows / 2
         prior = _NARROWNESS_COST * kernel.precisions.log1p().sum()
-        prior += _AMPLITUDE_COST * ((_FAINT + kernel.coarse) * (_FAINT + kernel.fine)).log()
+        prior += _AMPLITUDE_COST * (_FAINT + kernel.smooth).log()
         loss = (fit + outputs * cholesky.diagonal().log().sum() + prior).item()
-        return loss if math.isfinite(loss) and not failed else math.inf, cholesky, coarse, fine
+        return loss if math.isfinite(loss) and not failed else math.inf, cholesky, gaussian
 
 
 def _inner(a: Tensor, b: Tensor) -> Tensor:

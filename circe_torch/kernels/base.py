@@ -31,6 +31,10 @@ class Kernel(ABC):
         """k(x, x) for each row."""
         return torch.cat([self.gram(rows, rows).diagonal() for rows in x.split(128)])
 
+    def among(self, values: Tensor) -> Callable[[Tensor, Tensor | slice], Tensor]:
+        """A function from two sets of row numbers to that block of the Gram matrix."""
+        return lambda rows, others: self.gram(values[rows], values[others])
+
     def fit(self, values: Tensor) -> Self:
         """A copy with every unset parameter chosen from ``values``."""
         return self

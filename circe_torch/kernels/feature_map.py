@@ -96,12 +96,7 @@ def _pivoted_cholesky(
     One pivot at a time would spend most of its time in Python, and always taking the worst row
     would spend a capped rank on outliers (Chen et al., arXiv 2207.06503).
     """
-    whole = kernel.gram(pool, pool) if len(pool) <= 512 else None  # cheaper than many calls
-
-    def gram_of(rows: Tensor, others: Tensor | slice) -> Tensor:
-        return kernel.gram(pool[rows], pool[others]) if whole is None else whole[rows][:, others]
-
-    left = (kernel.diagonal(pool) if whole is None else whole.diagonal()).clone()
+    gram_of, left = kernel.among(pool), kernel.diagonal(pool).clone()
     if not left.isfinite().all() or (left < 0).any():
         raise ValueError(f"{kernel} is not a valid kernel here: k(x, x) is negative or not finite")
     rounding = 1e-12 * left

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from circe_torch.sampling import subsample
+from circe_torch.sampling import seeded, subsample
 
 QUANTILE_ROWS = 2048
 MEDIAN_ROWS = 200
@@ -44,11 +44,15 @@ def squared_distances(x: Tensor, y: Tensor) -> Tensor:
 def principal_axes(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The ``count`` largest variances of centred data and their axes, as columns."""
     rows, width = centred.shape
-    if width <= rows:
-        variances, axes = torch.linalg.eigh(centred.T @ centred / rows)
-    else:
-        variances, scores = torch.linalg.eigh(centred @ centred.T / rows)
-        axes = torch.nn.functional.normalize(centred.T @ scores, dim=0)
+    if min(rows, width) <= 2 * count + 20:
+        basis = torch.linalg.qr(centred.T).Q if rows < width else None
+    else:  # two rounds of subspace iteration find the leading axes well enough
+        basis = torch.randn(width, count + 10, generator=seeded(0)).to(centred)
+        for _ in range(2):
+            basis = torch.linalg.qr(centred.T @ (centred @ basis)).Q
+    scores = centred if basis is None else centred @ basis
+    variances, axes = torch.linalg.eigh(scores.T @ scores / rows)
+    axes = axes if basis is None else basis @ axes
     variances, axes = variances.flip(0)[:count], axes.flip(1)[:, :count]
     kept = variances > 1e-12 * variances[:1].clamp_min(0)
     return variances[kept], axes[:, kept]

@@ -16,7 +16,13 @@ from circe_torch.testing.nulls import Outcome, p_value_of, random_signs
 from circe_torch.testing.question import Question
 from circe_torch.testing.result import IndependenceResult
 from circe_torch.testing.sides import Sample, View
-from circe_torch.testing.statistic import BlockSums, Term, shared_noise, variance_shortfall
+from circe_torch.testing.statistic import (
+    BlockSums,
+    Term,
+    shared_bias,
+    shared_noise,
+    variance_shortfall,
+)
 from circe_torch.testing.weights import constant_weight
 
 Weights = Literal["fixed", "estimated"]
@@ -89,6 +95,7 @@ def _run(method: str, question: Question, weights: Weights | None) -> Independen
         return question.answer(method, layout, sides, [], None)
     term = Term(sides[0].views[0], sides[1].views[0], constant_weight(given))
     widening = 1 + shared_noise(term, layout) / term.diagonal().sum().clamp_min(1e-30).item()
+    widening += shared_bias(term.a, term.b)
     weight = term.weight.features
     if weights == "fixed":
         weight = _fixed_weights(given)

@@ -1,8 +1,11 @@
 """The default side: a linear and a nonlinear view, each with a regression tuned to it."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from circe_torch.embedding.neighbours import nearest_neighbours
 from circe_torch.embedding.regression_kernel import RegressionKernel
 from circe_torch.embedding.ridge import has_classes
 from circe_torch.embedding.smoother import ClassSmoother, KernelSmoother, Smoother, tune_for_test
@@ -12,11 +15,13 @@ from circe_torch.kernels.feature_map import distinct_rows
 from circe_torch.kernels.scales import centre_and_scale, principal_axes, standardise
 from circe_torch.sampling import seeded, subsample
 from circe_torch.testing.cache import cached
-from circe_torch.testing.sides import Sample, Side, View, probe
+from circe_torch.testing.sides import NOTHING, Estimate, Sample, Side, View, probe
 
+NEIGHBOURS = 3
 CLIP = 4.5  # robust standard deviations of a residual
 NONLINEAR_PRIOR = 0.4
 _AXES_ROWS = 10_000
+_WIDE_AXES = 48
 
 
 def default_side(sample: Sample, columns_only: bool = False) -> Side:
@@ -47,14 +52,14 @@ def default_side(sample: Sample, columns_only: bool = False) -> Side:
     residual = residual[:, left] / spread[left]
     if columns_only:
         return Side([regression.view("linear", clipped)], quality, settings)
-    whitening = _soft_whitening(residual)
-    views = [regression.view("linear", clipped @ whitening)]
+    whiten = _soft_whitening(residual)
+    views, evening = [], None
     if not (schema.all_labels and schema.width == 1):
-        curved = _nonlinear_features(residual @ whitening * regression.variance[:, None].rsqrt())
-        if curved.shape[1]:
-            second = regression if regression.kernel is None else Regression(sample, curved, 0.75)
-            views.append(second.view("nonlinear", curved, NONLINEAR_PRIOR))
-    return Side(views, quality, settings, risk=regression.risk)
+        normalised = whiten(residual) * regression.variance[:, None].rsqrt()
+        views, evening = _nonlinear_view(sample, normalised, regression)
+    return Side(
+        [regression.view("linear", whiten(clipped), scale=evening), *views], quality, settings
+    )
 
 
 def column_features(variable: Variable) -> Tensor:
@@ -81,31 +86,38 @@ def label_features(labels: Tensor, max_width: int = 256) -> Tensor:
 class Regression:
     """A smoother for each part of a sample, with one tuned kernel for all of them."""
 
-    def __init__(self, sample: Sample, outputs: Tensor, effort: float = 1) -> None:
-        self.sample, self.kernel = sample, _tuned_kernel(sample, outputs, effort)
+    def __init__(self, sample: Sample, outputs: Tensor, quick: bool = False) -> None:
+        self.sample, self.kernel = sample, _tuned_kernel(sample, outputs, quick)
         self.rows = [torch.cat([part, sample.held_out]) for part in sample.parts]
         self.smoothers: list[Smoother] = [
             ClassSmoother(sample.given.values[rows], len(part))
             if self.kernel is None
-            else KernelSmoother(self.kernel, sample.given.values[rows], len(part))
+            else KernelSmoother(self.kernel, sample.given.values[rows], len(part), quick)
             for part, rows in zip(sample.parts, self.rows, strict=True)
         ]
         self.variance = self._merge([s.variance[:, None] for s in self.smoothers])[:, 0]
         self.leverage = torch.zeros_like(self.variance)
         for part, smoother in zip(sample.parts, self.smoothers, strict=True):
             self.leverage[part] = smoother.leverage
-        self.risk = 0.0
 
     def residual(self, outputs: Tensor) -> Tensor:
         """Each row's residual in its own part; for held-out rows, the mean over the parts."""
         return self._merge(self._residuals(outputs))
 
-    def view(self, name: str, outputs: Tensor, prior: float = 1.0) -> View:
+    def view(
+        self, name: str, outputs: Tensor, prior: float = 1.0, scale: Tensor | None = None
+    ) -> View:
         """The residuals of the test's own rows, with what is known of their noise."""
         residuals, held_out = self._residuals(outputs), self.sample.held_out
+        unresolved = self._unresolved(residuals)
+        if scale is not None:
+            residuals = [
+                part * scale[rows] for part, rows in zip(residuals, self.rows, strict=True)
+            ]
         features, own = self._merge(residuals), slice(self.sample.rows)
         energy = features.square().sum(1, keepdim=True)
         known = {"prior": prior, "energy": (energy - self.residual(energy))[own, 0]}
+        known["unresolved"] = unresolved
         difference = None
         if len(held_out) and len(residuals) == 2:
             first, second = (residual[-len(held_out) :] for residual in residuals)
@@ -141,6 +153,32 @@ class Regression:
         merged[self.sample.held_out] /= len(pieces)
         return merged
 
+    def _unresolved(self, residuals: list[Tensor]) -> Estimate:
+        """The share of the residuals' variance that neighbouring rows have in common.
+
+        Noise is not shared, so that much is signal which the regression missed.
+        """
+        if self.kernel is None:
+            return NOTHING
+        shared = variance = 0.0
+        groups = self.sample.groups
+        for part, smoother, residual in zip(
+            self.sample.parts, self.smoothers, residuals, strict=True
+        ):
+            points = self.kernel.locate(self.sample.given.values[part])
+            i, j = nearest_neighbours(points, NEIGHBOURS, None if groups is None else groups[part])
+            noise = torch.randn(len(residual), 4, generator=seeded(0)).to(residual)
+            fitted_noise, residual = smoother.residual(noise), residual[:, :8]
+            # Fitting alone makes neighbours' residuals disagree, by as much as it does for noise.
+            expected = (fitted_noise[i] * fitted_noise[j] - noise[i] * noise[j]).mean()
+            expected /= fitted_noise[: len(part)].square().mean()
+            products = (residual[i] * residual[j]).sum(1) / residual[: len(part)].square().sum(
+                1
+            ).mean()
+            shared += (products.mean() - expected).nan_to_num(0).item()
+            variance += (1.7 * products.square().mean() / len(products)).nan_to_num(0).item()
+        return Estimate(shared / len(residuals), variance**0.5 / len(residuals))
+
     def _correlation(self) -> Tensor:
         rows = probe(self.sample.rows).to(self.variance.device)
         correlation = self.variance.new_zeros(len(rows), len(rows))
@@ -152,7 +190,7 @@ class Regression:
         return correlation
 
 
-def _tuned_kernel(sample: Sample, outputs: Tensor, effort: float) -> RegressionKernel | None:
+def _tuned_kernel(sample: Sample, outputs: Tensor, quick: bool) -> RegressionKernel | None:
     if has_classes(sample.given):
         return None
     rows = torch.cat(sample.parts).sort().values
@@ -163,7 +201,7 @@ def _tuned_kernel(sample: Sample, outputs: Tensor, effort: float) -> RegressionK
         rows = rows.new_zeros(int(codes.max()) + 1).scatter_reduce(0, codes, rows, "amax")
     if sample.given[rows].is_constant:
         return None
-    return cached(tune_for_test, sample.given[rows], outputs[rows], len(rows), effort)
+    return cached(tune_for_test, sample.given[rows], outputs[rows], quick)
 
 
 def _clip_outliers(
@@ -184,10 +222,40 @@ def _clip_outliers(
     return outputs, regression
 
 
-def _soft_whitening(residual: Tensor) -> Tensor:
+def _soft_whitening(residual: Tensor) -> Callable[[Tensor], Tensor]:
     """Even out correlated columns, without blowing up directions that hold next to nothing."""
-    variances, axes = principal_axes(subsample(residual, _AXES_ROWS), residual.shape[1])
-    return axes * (variances + 0.3 * variances.mean()).rsqrt()
+    sample = subsample(residual, _AXES_ROWS)
+    if residual.shape[1] <= 2 * _WIDE_AXES:
+        variances, axes = principal_axes(sample, residual.shape[1])
+        return lambda x: x @ (axes * (variances + 0.3 * variances.mean()).rsqrt())
+    # Only the leading axes need shrinking. The rest of each row follows them as it is.
+    variances, axes = principal_axes(sample, _WIDE_AXES)
+    rest = 0.3 + (1 - variances.sum() / residual.shape[1]).clamp_min(0)
+
+    def whiten(x: Tensor) -> Tensor:
+        scores = x @ axes
+        remainder = torch.addmm(x, scores, axes.T, alpha=-1).div_(rest.sqrt())
+        return torch.cat([scores * (variances + 0.3).rsqrt(), remainder], 1)
+
+    return whiten
+
+
+def _nonlinear_view(
+    sample: Sample, residual: Tensor, first: Regression
+) -> tuple[list[View], Tensor | None]:
+    """The view, if there is one, and the factor that evens out the residual's spread."""
+    curved, evening = _nonlinear_features(residual), None
+    if not curved.shape[1]:
+        return [], None
+    regression = first if first.kernel is None else Regression(sample, curved, quick=True)
+    if first.kernel is not None and regression.quality(curved) > 0.02:
+        # Noisy stretches would drown out quiet ones, and no one lengthscale would suit both.
+        size = (residual.square().mean(1, keepdim=True) / residual.square().mean() + 0.05).log() / 2
+        error = regression.residual(size) / (1 - regression.leverage[:, None]).clamp_min(1e-3)
+        predicted = size - error - size.mean()
+        curved = _nonlinear_features(residual / predicted.clamp(-1.5, 1.5).exp())
+        evening = (-predicted.clamp(-0.5, 1.5)).exp()
+    return [regression.view("nonlinear", curved, NONLINEAR_PRIOR)] * bool(curved.shape[1]), evening
 
 
 def _nonlinear_features(residual: Tensor) -> Tensor:

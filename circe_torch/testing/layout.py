@@ -1,6 +1,6 @@
 """Which rows fit the regressions, which are tested, and which pairs of rows count."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -37,6 +37,21 @@ class Layout:
     groups: Tensor | None
 
     @property
+    def active_rows(self) -> int:
+        """How many rows are in some pair."""
+        return int(self.pairs.any(0)[self.blocks].sum())
+
+    @property
+    def active_share(self) -> float:
+        return self.active_rows / len(self.tested)
+
+    def thinned(self, share: float) -> "Layout":
+        """Test only a ``share`` of the blocks, if that leaves enough. The rest only regress."""
+        kept = max(MAX_BLOCKS // 2, round(share * len(self.pairs)))
+        active = torch.arange(len(self.pairs), device=self.pairs.device) < kept
+        return replace(self, pairs=self.pairs * (active[:, None] & active))
+
+    @property
     def pair_count(self) -> float:
         """The number of ordered pairs of rows in the statistic."""
         sizes = self.blocks.bincount(minlength=len(self.pairs)).to(self.pairs)
@@ -65,14 +80,11 @@ def make_layout(
     *,
     halves: bool = False,
     test_share: float | None = None,
-    folds: int = 1,
-    max_blocks: int = MAX_BLOCKS,
 ) -> Layout:
     """Shuffle the rows of ``like``, or their groups, into roles.
 
     With no ``test_share`` every row is regressed on and tested. If there are ``halves``, only
-    pairs across them count, so the two residuals of a pair share no regression row. ``folds``
-    thins the pairs further, to those within one fold.
+    pairs across them count, so the two residuals of a pair share no regression row.
     """
     rows = torch.arange(len(like), device=like.device)
     units = rows if groups is None else groups
@@ -83,11 +95,10 @@ def make_layout(
         raise ValueError(f"test_share={test_share} leaves {tested_count} to test: 4 are needed")
     tested = rows[place < tested_count]
     fitting = rows if test_share is None else rows[place >= tested_count]
-    block = torch.arange(min(max_blocks, tested_count), device=like.device)
+    block = torch.arange(min(MAX_BLOCKS, tested_count), device=like.device)
     pairs = block[:, None] != block
     if halves and test_share is None:
         pairs = block[:, None] % 2 != block % 2
-    pairs &= block[:, None] // 2 % folds == block // 2 % folds
     parts = [fitting[place[fitting] % 2 == half] for half in (0, 1)] if halves else [fitting]
     blocks = place[tested] % len(block)
     return Layout(parts, tested, test_share is not None, blocks, pairs.to(like.dtype), groups)

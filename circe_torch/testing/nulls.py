@@ -9,7 +9,13 @@ from torch import Tensor
 
 from circe_torch.sampling import CHUNK_ENTRIES, chunks, seeded
 from circe_torch.testing.layout import Layout
-from circe_torch.testing.statistic import BlockSums, Term, shared_noise, variance_shortfall
+from circe_torch.testing.statistic import (
+    BlockSums,
+    Term,
+    shared_bias,
+    shared_noise,
+    variance_shortfall,
+)
 
 MAX_GAMMA_ROWS = 8000
 
@@ -46,7 +52,8 @@ def wild_bootstrap(terms: list[Term], layout: Layout, draws: int, seed: int) -> 
         sums *= layout.pairs
         # Across halves no residuals correlate, so the sum is wider but not shifted.
         total = sums.sum() - (noise if len(layout.parts) == 1 else 0)
-        widening = 1 + noise / diagonal if diagonal > 0 else 1
+        bias = shared_bias(term.a, term.b) * layout.active_share
+        widening = 1 + bias + (noise / diagonal * layout.active_share if diagonal > 0 else 0)
         widening *= max(1, variance_shortfall(term.a, term.b) / 1.1)
         observed.append(total)
         resampled.append(((signs @ sums) * signs).sum(1) * widening)

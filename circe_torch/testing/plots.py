@@ -29,8 +29,9 @@ def _plot_null(axes: Axes, result: IndependenceResult) -> None:
         edge = high + (high - low)
         if position > edge > high:  # drawn to scale, it would squeeze the histogram to a line
             position, label = edge, f"observed: {position:.3g}, off the scale"
-    axes.axvline(position, color=_OBSERVED, linewidth=2, label=label)
+    axes.axvline(position, color=_OBSERVED, ymax=0.74, linewidth=2, label=label)
     axes.set(xlabel="statistic", yticks=[], title=f"{result.method}: p = {result.p_value:.3g}")
+    axes.margins(y=0.35)
     axes.legend(frameon=False, loc="upper center")
 
 

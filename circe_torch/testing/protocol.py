@@ -18,7 +18,7 @@ from circe_torch.testing.layout import Layout, make_layout
 from circe_torch.testing.question import Question, progress
 from circe_torch.testing.result import IndependenceResult
 from circe_torch.testing.sides import Sample, Side, View
-from circe_torch.testing.statistic import make_terms
+from circe_torch.testing.statistic import make_terms, shared_bias
 from circe_torch.testing.weights import candidate_weights, chosen_weight, default_weights
 
 Null = Literal["wild_bootstrap", "permutation", "gamma", "hoeffding"]
@@ -63,6 +63,9 @@ class Protocol:
             return question.answer(method, layout, sides, [], None, null=null)
         weights, bound = self._weights(question, layout, a, b)
         terms = make_terms(a, b, weights, layout.tested)
+        if self.halves and share is None:
+            # The bias that the regressions leave shows in proportion to the rows tested.
+            layout = layout.thinned(1 / (1 + shared_bias(terms[0].a, terms[0].b)))
         if null == "wild_bootstrap":
             outcome = nulls.wild_bootstrap(terms, layout, question.draws, question.seed)
         elif null == "permutation":
@@ -140,7 +143,7 @@ class Protocol:
         return [weight], bound
 
     def _largest_safe_share(self, question: Question) -> float:
-        """The paper's rule: shrink the test set until regression error rarely shows on both sides."""
+        """The paper's rule: test fewer rows until regression error rarely shows on both sides."""
         for share in SHARES:
             if share * len(question.features) < 10 and share < SHARES[0]:
                 return round(share + 0.1, 1)

@@ -72,7 +72,7 @@ class Question:
     ) -> IndependenceResult:
         """Assemble the result. With no ``outcome``, a side held nothing to depend on."""
         roles = dict(zip(("features", "nuisance"), sides, strict=True))
-        settings |= {"seed": self.seed, "rows_tested": len(layout.tested)}
+        settings |= {"seed": self.seed, "rows_tested": layout.active_rows}
         if self.groups is not None:
             settings["groups"] = int(self.groups.max()) + 1
         conditional = not self.given.is_constant

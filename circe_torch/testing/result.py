@@ -108,12 +108,12 @@ class IndependenceResult:
     def __repr__(self) -> str:
         lines = {"Hypothesis": self.hypothesis, "Verdict": self.verdict}
         if self.effect_size is not None:
-            lines["Effect size"] = f"{self.effect_size:.3f} (0 is none, 1 is the most)"
+            lines["Effect size"] = f"{self.effect_size:z.3f} (0 is none, 1 is the most)"
         if self.columns:
             lines["Read as"] = "; ".join(f"{role}: {kind}" for role, kind in self.columns.items())
         if self.regression_quality:
             qualities = self.regression_quality.items()
-            lines["Regressions"] = "; ".join(f"{role}: R² = {r2:.2f}" for role, r2 in qualities)
+            lines["Regressions"] = "; ".join(f"{role}: R² = {r2:z.2f}" for role, r2 in qualities)
         tested = self.settings.get("rows_tested", self.n)
         rest = f", {tested:,} of them tested and the rest regressed on" if tested != self.n else ""
         body = (

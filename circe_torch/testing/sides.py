@@ -1,7 +1,7 @@
 """One side of a test: a variable with what ``given`` predicts of it taken out."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,6 +13,14 @@ from circe_torch.testing.layout import Layout
 PROBE_ROWS = 512
 
 
+class Estimate(NamedTuple):
+    value: float
+    error: float
+
+
+NOTHING = Estimate(0.0, 0.0)
+
+
 @dataclass(frozen=True)
 class View:
     """Residual features E of the rows, whose Gram matrix is E diag(signs) Eᵀ.
@@ -22,6 +30,7 @@ class View:
         signs: (p,). Two regressions' residuals s + d and s − d have the symmetrised inner product
             ⟨s, s′⟩ − ⟨d, d′⟩, so the columns of d carry −1.
         prior: This view's share of the level, relative to the others'.
+        unresolved: The share of the residuals' variance that is signal which the regression missed.
         energy: What ``given`` predicts of each row's ‖E‖².
         correlation: Between the residuals of the `probe` rows, if they fitted the regression.
         class_overlap: Its stand-in for class means: each row's sum of squared correlations.
@@ -31,6 +40,7 @@ class View:
     features: Tensor
     signs: Tensor
     prior: float = 1.0
+    unresolved: Estimate = NOTHING
     energy: Tensor | None = None
     correlation: Tensor | None = None
     class_overlap: Tensor | None = None
@@ -72,14 +82,12 @@ class Side:
     Attributes:
         quality: The regression's held-out R².
         bound: The kernel's largest value.
-        risk: How much smoothing bias the regression may leave, relative to the noise.
     """
 
     views: list[View]
     quality: float | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     bound: float = float("inf")
-    risk: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The KCI statistic, Σ R_A ∘ K_C ∘ R_B, summed over pairs of blocks of rows."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -30,8 +31,9 @@ class Term:
 
     @property
     def prior(self) -> float:
-        """Its share of the level. Spread changes in both variables together as often as in one."""
-        return min(self.a.prior, self.b.prior) * self.weight.prior
+        """Its share of the level. Dependence is likelier between views of one kind."""
+        alike = 1 if self.a.prior == self.b.prior else 0.6
+        return alike * min(self.a.prior, self.b.prior) * self.weight.prior
 
     def diagonal(self) -> Tensor:
         return self.a.diagonal() * self.b.diagonal() * self.weight.diagonal()
@@ -41,11 +43,11 @@ class Term:
 
 
 def make_terms(a: list[View], b: list[View], weights: list[View], rows: Tensor) -> list[Term]:
-    """Every combination of the views and weights, on the given rows."""
+    """Every combination of the views and weights, on the given rows. Later weights are local."""
     a, b, weights = ([view.at(rows) for view in views] for views in (a, b, weights))
     terms = []
     for weight, u, v in itertools.product(weights, a, b):
-        if len(weights) > 1 and weight.width > 1:
+        if weight is not weights[0]:
             if u.prior != v.prior and len(a) == len(b):
                 continue  # too unlikely to be worth its share of the level
             u, v = u.leading(LOCAL_WIDTH), v.leading(LOCAL_WIDTH)
@@ -129,6 +131,18 @@ def shared_noise(term: Term, layout: Layout) -> float:
     else:
         return 0.0
     return max(0.0, total.item() * _design_effect(a, layout) * _design_effect(b, layout))
+
+
+def shared_bias(a: View, b: View) -> float:
+    """The squared z-score that missed signal could give, if both regressions clearly miss some.
+
+    Neighbouring rows share about half of what is missed, hence the factor of 2 on each side.
+    """
+    first, second = a.unresolved, b.unresolved
+    clear = first.value + second.value > 2.3 * math.hypot(first.error, second.error)
+    if not clear or first.value < first.error / 2 or second.value < second.error / 2:
+        return 0.0
+    return len(a.features) * 2 * first.value * 2 * second.value
 
 
 def variance_shortfall(a: View, b: View) -> float:

@@ -1,6 +1,7 @@
 """The kernels on ``given`` that weight pairs of rows. They decide which dependence is seen."""
 
 import torch
+from torch import Tensor
 
 from circe_torch.embedding.design import Design
 from circe_torch.embedding.ridge import has_classes
@@ -25,12 +26,9 @@ def default_weights(given: Variable) -> list[View]:
         return weights
     if has_classes(given):
         classes = class_codes(given.values).to(given.values.dtype)
-        indicators = label_features(classes, max_width=64)
-        if indicators.shape[1] == 1:
-            indicators = torch.cat([indicators, 2 - indicators], 1)
-        return [*weights, View.of("same class", indicators, prior=0.5)]
+        return [*weights, _local("same class", label_features(classes, max_width=64), 0.5)]
     kernel = Gaussian(labels=given.schema.labels).fit(given.values)
-    weights.append(_weight("broad", kernel, given, 24, 0.2))
+    weights.append(_weight("broad", kernel, given, 24, 0.3 if given.schema.width <= 3 else 0.15))
     if given.schema.width <= 3:
         weights.append(_weight("narrow", kernel.stretched(1 / 3), given, 64, 0.2))
     design = Design.fit(given)
@@ -38,7 +36,7 @@ def default_weights(given: Variable) -> list[View]:
         count = min(8, 96 // columns)
         waves = torch.cat([design(rows).waves(count) for rows in given.values.split(2**14)])
         waves *= torch.arange(1, count + 1, device=waves.device)
-        weights.append(View.of("one column at a time", waves.flatten(1), prior=0.15))
+        weights.append(_local("one column at a time", waves.flatten(1), 0.15))
     return weights
 
 
@@ -64,4 +62,9 @@ def candidate_weights(given: Variable) -> list[Kernel]:
 
 def _weight(name: str, kernel: Kernel, given: Variable, rank: int, prior: float) -> View:
     features = FeatureMap.fit(kernel, subsample(given.values, 512), max_rank=rank, tolerance=0.01)
-    return View.of(name, features(given.values), prior=prior)
+    return _local(name, features(given.values), prior)
+
+
+def _local(name: str, features: Tensor, prior: float) -> View:
+    """Centred, since the constant weight already sees what all rows have in common."""
+    return View.of(name, features - features.mean(0), prior=prior)
