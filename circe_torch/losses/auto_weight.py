@@ -19,10 +19,10 @@ _EVIDENCE_STEPS = 20  # the z-scores are averaged over about this many batches
 _SIGNIFICANT = 0.7  # over four standard errors of that average
 _RISE = 0.03  # of the log weight, in a step, for each unit of z
 _DRIFT = 0.01  # of the log weight in a step, while no dependence shows
-_HEADROOM = 4.0  # how far the weight may drift above the last one that left dependence
+_HEADROOM = 5.0  # how far the weight may drift above the last one that left dependence
 
-_GAIN = 0.04  # the share of the penalty's push that the multiplier keeps from each batch
-_MEMORY_STEPS = 1000
+_GAIN = 0.025  # the share of the penalty's push that the multiplier keeps from each batch
+_MEMORY_STEPS = 2000
 _DAMPING = 12.0  # the weight for each unit of the multiplier's norm; with less the two oscillate
 
 
@@ -74,6 +74,7 @@ class AutoWeight(Fitted[Controller]):
         self.tolerance = float(tolerance)
         start = torch.tensor(math.log(_FIRST_WEIGHT), dtype=torch.float32)
         self.store(Controller(start, start, torch.zeros_like(start), None))
+        self.fitted(start.device)  # now, so that a compiled step need not move anything
 
     @property
     def is_fitted(self) -> bool:
@@ -139,7 +140,7 @@ class AutoWeight(Fitted[Controller]):
         )
 
     def _forget(self) -> Self:
-        self.store(replace(self.fitted(), multiplier=None))
+        self._fitted = replace(self.fitted(), multiplier=None)
         return self
 
     def extra_repr(self) -> str:

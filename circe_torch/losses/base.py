@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -101,7 +102,7 @@ class Penalty(Fitted[PenaltyFit], ABC):
             *layers, b, c = gather_rows([*layers, b, c])
         if len(b) < MIN_ROWS:
             return Measurement(torch.stack([layer.sum() for layer in layers]).sum() * 0)
-        with torch.autocast(device.type, enabled=False):
+        with _without_autocast(device):
             working = working_dtype(layers[0])
             result = self._measure([layer.to(working) for layer in layers], fit, b, c, steering)
         return result._replace(value=result.value.to(dtype), rows=len(b))
@@ -118,6 +119,7 @@ class Penalty(Fitted[PenaltyFit], ABC):
 
     def _fit_and_store(self, nuisance: Variable, given: Variable, like: PenaltyFit | None) -> Self:
         self.store(PenaltyFit(nuisance.schema, given.schema, *self._fit(nuisance, given, like)))
+        self.fitted(nuisance.values.device)  # now, so that a compiled step need not move anything
         return self
 
     def _fit_for_batch(self, nuisance: Data, given: Data, device: torch.device) -> PenaltyFit:
@@ -140,6 +142,11 @@ class Penalty(Fitted[PenaltyFit], ABC):
 
 
 _DEFAULT_KERNEL = Gaussian(LENGTHSCALE)
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager:
+    known = torch.amp.is_autocast_available(device.type)
+    return torch.autocast(device.type, enabled=False) if known else nullcontext()
 
 
 def _encode(fit: PenaltyFit, nuisance: Data, given: Data, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -42,11 +42,19 @@ def read_layers(features: Data) -> list[Tensor]:
 
 def working_dtype(like: Tensor) -> torch.dtype:
     """The dtype of ``like``, or float64 where float32 products are set to round (TF32, bf16)."""
-    backend = torch.backends.cuda if like.is_cuda else torch.backends.mkldnn
+    return widest_float(like.device) if _products_round(like.is_cuda) else like.dtype
+
+
+def _products_round(on_cuda: bool) -> bool:
+    backend = torch.backends.cuda if on_cuda else torch.backends.mkldnn
     precision = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
     if precision is None:  # before PyTorch 2.9
         precision = torch.get_float32_matmul_precision()
-    return like.dtype if precision in ("none", "ieee", "highest") else widest_float(like.device)
+    return precision not in ("none", "ieee", "highest")
+
+
+# What torch.compiler.assume_constant_result does, without its import of the whole compiler.
+_products_round._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 class Standardised(NamedTuple):
@@ -88,15 +96,15 @@ def _rein_in_outliers(x: Tensor) -> Tensor:
     return x * (fence / x.detach().abs()).clamp_max_(1)
 
 
-def moment_features(standardised: Tensor, curved: bool) -> Tensor:
-    """Features with a total variance near 1, whose inner products resemble the features' kernel.
+def moment_features(x: Tensor, waves: int) -> Tensor:
+    """The standardised columns, then sines and cosines of each at frequencies 1 to ``waves``.
 
-    If ``curved``, narrow features get waves along each column. Otherwise, and for wide ones, on
-    which the default kernel is nearly linear, they are the columns themselves.
+    Wide features get no waves: the default kernel is nearly linear on them.
     """
-    x, width = standardised, standardised.shape[1]
-    if not curved or width > _CURVED_COLUMNS:
+    width = x.shape[1]
+    if not waves or width > _CURVED_COLUMNS:
         return x
-    angles = x * width**0.5
-    waves = torch.cat([angles.sin(), angles.cos()], 1) * (_WAVE_AMPLITUDE / width**0.5)
-    return torch.cat([x, waves], 1)
+    frequencies = torch.arange(1, waves + 1, dtype=x.dtype, device=x.device) * width**0.5
+    angles = (x[:, :, None] * frequencies).flatten(1)
+    curved = torch.cat([angles.sin(), angles.cos()], 1) * (_WAVE_AMPLITUDE / width**0.5)
+    return torch.cat([x, curved], 1)

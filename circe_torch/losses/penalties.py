@@ -1,16 +1,15 @@
 """The penalties that compare the features with the nuisance's residuals."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from circe_torch.embedding import ConditionalMeanEmbedding
-from circe_torch.inputs import Variable
+from circe_torch.inputs import Variable, varying_columns
 from circe_torch.kernels import Kernel, Stationary
 from circe_torch.losses.base import Measurement, Penalty, PenaltyFit, mean_over_layers
-from circe_torch.losses.conditioning import MOMENT_COLUMNS, GivenRows, fit_conditioning
+from circe_torch.losses.conditioning import MOMENT_COLUMNS, Classes, GivenRows, fit_conditioning
 from circe_torch.losses.features import moment_features, standardise
 from circe_torch.losses.grams import product
 from circe_torch.losses.nuisance import NuisanceRows, Residuals, fit_linear_residuals, fit_residuals
@@ -106,7 +105,8 @@ class ResidualPenalty(Penalty):
         flags: list[Tensor | bool] = [True] * len(layers)
         if self._standardises:
             scaled = [standardise(x, c.residual if self.normalize else None) for x in layers]
-            layers, flags = [x.values for x in scaled], [x.varies for x in scaled]
+            varied = varying_columns(nuisance).any()  # false in a batch of a single group
+            layers, flags = [x.values for x in scaled], [x.varies & varied for x in scaled]
         sums = self._sums(layers, b, c, with_norms=self.normalize or steering)
         terms = None
         if steering and self.normalize:
@@ -114,11 +114,11 @@ class ResidualPenalty(Penalty):
             terms = (terms - terms.mean(0)).mul_(fit.nuisance.moment_scale / len(given))
         parts = []
         for x, varies, (total, norm) in zip(layers, flags, sums, strict=True):
-            alignment = None if norm is None else total / torch.where(norm > 0, norm, math.inf)
-            value = alignment if self.normalize else total / self._pair_count(len(x))
-            moments = None if terms is None else moment_features(x, self._curved).T @ terms
+            alignment = None if norm is None else total * torch.where(norm > 0, varies / norm, 0)
+            value = alignment if self.normalize else total * varies / self._pair_count(len(x))
+            moments = None if terms is None else moment_features(x, self._waves(fit)).T @ terms
             assert value is not None
-            parts.append(Measurement(value * varies, alignment, moments))
+            parts.append(Measurement(value, alignment, moments))
         return mean_over_layers(parts)
 
     def _sums(
@@ -141,9 +141,11 @@ class ResidualPenalty(Penalty):
     def _pair_count(self, n: int) -> int:
         return n * (n - 3)
 
-    @property
-    def _curved(self) -> bool:
-        return self.feature_kernel is None
+    def _waves(self, fit: PenaltyFit) -> int:
+        if self.feature_kernel is not None:
+            return 0
+        # A classifier's scores get thresholded, so their distributions must match in detail.
+        return 3 if isinstance(fit.given, Classes) else 1
 
     def _moment_terms(self, b: NuisanceRows, c: GivenRows) -> Tensor:
         return c.interact(b.leading()) if self._weighs_pairs else b.leading()[:, :MOMENT_COLUMNS]
@@ -313,6 +315,5 @@ class GCM(ResidualPenalty):
     def _standardises(self) -> bool:
         return self.normalize
 
-    @property
-    def _curved(self) -> bool:
-        return False
+    def _waves(self, fit: PenaltyFit) -> int:
+        return 0
