@@ -6,6 +6,6 @@ defaults:
 study:
   _target_: circe_torch.experiments.studies.car_insurance.run
   seed: ${seed}
-  shuffles: 2 # for each company
+  shuffles: 1 # for each company
   states: [ca, il, mo, tx]
   tests: [split_kci, kci]

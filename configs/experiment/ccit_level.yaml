@@ -6,7 +6,7 @@ defaults:
 study:
   _target_: circe_torch.experiments.studies.level_power.by_problem
   seed: ${seed}
-  trials: 30
-  power_trials: 15
+  trials: 20
+  power_trials: 10
   rows: 1000
   tests: [ccit]

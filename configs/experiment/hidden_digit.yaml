@@ -6,7 +6,7 @@ defaults:
 study:
   _target_: circe_torch.experiments.studies.hidden_digit.run
   seed: ${seed}
-  trials: 40
-  rows: 400
-  digits: [1, 2, 4, 6, 8, 16]
+  trials: 20
+  rows: 300
+  digits: [1, 2, 4, 8, 16]
   tests: [split_kci, kci, gcm, ccit]

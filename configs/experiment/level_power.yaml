@@ -6,7 +6,7 @@ defaults:
 study:
   _target_: circe_torch.experiments.studies.level_power.against_rows
   seed: ${seed}
-  trials: 66
-  rows: [100, 200, 400, 800]
+  trials: 33
+  rows: [100, 250, 600]
   tests: [split_kci, kci, gcm]
   problems: null # all eleven, in turn

@@ -6,7 +6,7 @@ defaults:
 study:
   _target_: circe_torch.experiments.studies.post_nonlinear.run
   seed: ${seed}
-  trials: 15
+  trials: 12
   rows: 1000
-  columns: [5, 20, 70, 150]
-  tests: [ccit, kci]
+  columns: [5, 20, 150]
+  tests: [ccit] # or add kci, split_kci, causallearn_kci, causallearn_rcit

@@ -6,9 +6,9 @@ defaults:
 study:
   _target_: circe_torch.experiments.studies.regression_bias.run
   seed: ${seed}
-  trials: 60
+  trials: 40
   problem: circle
-  regression_rows: [50, 100, 200, 400, 800]
-  tested_rows: [50, 100, 200, 400, 800]
+  regression_rows: [50, 100, 200, 400]
+  tested_rows: [50, 200, 400, 800]
   fixed_regression_rows: 100
   fixed_tested_rows: 200

@@ -6,6 +6,6 @@ defaults:
 study:
   _target_: circe_torch.experiments.studies.sachs.run
   seed: ${seed}
-  independent: 30 # triples for each graph
-  per_edge: 2 # dependent triples
+  independent: 20 # triples for each graph
+  per_edge: 1 # dependent triples
   tests: [ccit, split_kci, kci, causallearn_kci, causallearn_rcit, causallearn_fisherz]

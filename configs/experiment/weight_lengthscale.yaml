@@ -6,8 +6,8 @@ defaults:
 study:
   _target_: circe_torch.experiments.studies.weight_lengthscale.run
   seed: ${seed}
-  trials: 100
+  trials: 60
   rows: 200
-  regression_rows: 200
+  regression_rows: [40, 200]
   frequency: 2.0
-  lengthscales: [0.03, 0.1, 0.3, 0.6, 1.0, 2.0, 4.0, 10.0]
+  lengthscales: [0.01, 0.1, 0.6, 2.0, 10.0]

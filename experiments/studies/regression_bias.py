@@ -46,7 +46,7 @@ def run(
 
 
 def _tests(share: float) -> dict[str, PValue]:
-    """The three statistics with the same kernels, regression and split."""
+    """The three statistics with the same kernels, regression and split; then the default test."""
     ridge = ConditionalMeanEmbedding(Gaussian(), given_kernel=Gaussian())
     only_centred = ConditionalMeanEmbedding(Gaussian(), regressor=DummyRegressor())
     test = partial(
@@ -56,4 +56,5 @@ def _tests(share: float) -> dict[str, PValue]:
         "CIRCE": test(kci, feature_embedding=only_centred),
         "KCI, gamma": test(kci, feature_embedding=ridge, null="gamma"),
         "SplitKCI": test(split_kci, feature_embedding=ridge),
+        "split_kci, defaults": partial(p_value, split_kci),
     }

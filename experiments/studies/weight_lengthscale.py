@@ -32,17 +32,17 @@ def run(
     seed: int,
     trials: int,
     rows: int,
-    regression_rows: int,
+    regression_rows: Sequence[int],
     frequency: float,
     lengthscales: Sequence[float],
 ) -> Findings:
     """Rejections and the mean statistic at each lengthscale, with true and with fitted means."""
     table = []
-    for hypothesis, fitted in product(("null", "alternative"), (False, True)):
+    for hypothesis, fitted in product(("null", "alternative"), (0, *regression_rows)):
         beta = 0 if hypothesis == "null" else frequency
         rngs = map(np.random.default_rng, data_seeds(seed, trials))
-        samples = [_residuals(rng, rows, regression_rows * fitted, beta) for rng in rngs]
-        means = f"means fitted on {regression_rows} rows" if fitted else "true means"
+        samples = [_residuals(rng, rows, fitted, beta) for rng in rngs]
+        means = f"means fitted on {fitted} rows" if fitted else "true means"
         for lengthscale in lengthscales:
             results = [_weighted_test(sample, lengthscale) for sample in samples]
             table.append(
@@ -53,7 +53,7 @@ def run(
             )
     figure, axes = panels("The statistic under the alternative", "Power", "False rejections")
     alternative = where(table, hypothesis="alternative")
-    curves(axes[0], alternative, "lengthscale", "statistic")
+    curves(axes[0], where(alternative, test="true means"), "lengthscale", "statistic")
     grid = np.geomspace(min(lengthscales), max(lengthscales), 200)
     axes[0].plot(grid, closed_form(grid, frequency) / NOISE**4, "k--", lw=1, label="closed form")
     axes[0].set_ylabel("mean KCI / τ⁴")

@@ -51,7 +51,7 @@ def test_circe_rejects_true_nulls_where_split_kci_does_not():
 
 
 def test_the_statistic_follows_the_closed_form():
-    findings = weight_lengthscale.run(0, 4, 1500, 100, 2.0, [0.3, 1.0])
+    findings = weight_lengthscale.run(0, 4, 1500, [100], 2.0, [0.3, 1.0])
     true = table(findings, "hypothesis", "test").sort_index().loc["alternative", "true means"]
     np.testing.assert_allclose(true.statistic, true.closed_form, rtol=0.2)
 
