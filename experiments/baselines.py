@@ -39,8 +39,7 @@ class Adversarial(PenalizedModule):
             adversary_loss = F.cross_entropy(guess, truth)
         else:
             adversary_loss = F.mse_loss(guess, truth)
-        logs = {"train/task_loss": loss, "train/adversary_loss": adversary_loss}
-        self.log_dict(logs, batch_size=len(output))
+        self.log_training({"task_loss": loss, "adversary_loss": adversary_loss})
         return loss + adversary_loss
 
     def configure_optimizers(self) -> Any:
@@ -52,7 +51,9 @@ class Adversarial(PenalizedModule):
     def _view(self, batch: Batch, network: nn.Module) -> tuple[Tensor, Tensor]:
         output, features = run_network(network, batch.inputs, self.hparams["layer"])
         given = [self.target_code(batch.target)] if self.hparams["conditional"] else []
-        return output, torch.cat([*features.values(), *given], dim=1)
+        # Standardised, so that the network gains nothing by inflating or shrinking them.
+        scaled = [F.batch_norm(part, None, None, training=True) for part in features.values()]
+        return output, torch.cat([*scaled, *given], dim=1)
 
 
 class GroupDRO(PenalizedModule):
@@ -84,7 +85,7 @@ class GroupDRO(PenalizedModule):
         sums, counts = self.trainer.strategy.reduce(tally, reduce_op="sum")
         self.latest = torch.where(counts > 0, sums / counts, self.latest)
         self.log_shares = (self.log_shares + self.hparams["weight"] * self.latest).log_softmax(0)
-        self.log("train/task_loss", losses.mean(), batch_size=len(losses))
+        self.log_training({"task_loss": losses.mean()})
         # Dividing by the frequency stands in for the paper's sampling of all groups equally often.
         return (losses * (self.log_shares.exp() / self.frequencies)[group]).mean()
 

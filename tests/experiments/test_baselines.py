@@ -41,10 +41,12 @@ def test_the_network_climbs_the_loss_that_the_adversary_descends(labels):
     inputs = torch.randn(50, 2)
     rows = Rows(inputs, inputs[:, 0], (inputs[:, 1] > 0).long() if labels else inputs[:, 1])
     module = Adversarial(nn.Linear(2, 1), task("regression", rows), weight=3)
+    module.log_training = lambda values: None  # there is no trainer
     module.training_loss(Batch(*rows[:])).backward()
 
     output = module.network(inputs)
-    guess = module.adversary(torch.cat([output, module.target_code(rows.target)], dim=1))
+    scaled = (output - output.mean()) / (output.var(correction=0) + 1e-5).sqrt()
+    guess = module.adversary(torch.cat([scaled, module.target_code(rows.target)], dim=1))
     if labels:
         defeat = nn.functional.cross_entropy(guess, rows.nuisance)
     else:
