@@ -14,12 +14,20 @@ def seeded(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(int(seed))
 
 
+def fixed_normals(rows: int, columns: int, like: Tensor) -> Tensor:
+    """Standard normal draws that are the same at every call."""
+    return torch.randn(rows, columns, generator=seeded(0), dtype=torch.float32).to(like)
+
+
 def spread_rows(rows: int, count: int) -> Tensor:
     """At most ``count`` row numbers: one at random from each of as many equal stretches."""
     if rows <= count:
         return torch.arange(rows)
     edges = torch.arange(count + 1) * rows // count
-    return edges[:-1] + (torch.rand(count, generator=seeded(0)).double() * edges.diff()).long()
+    return (
+        edges[:-1]
+        + (torch.rand(count, generator=seeded(0), dtype=torch.float64) * edges.diff()).long()
+    )
 
 
 def subsample(values: Tensor, count: int) -> Tensor:

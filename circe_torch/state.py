@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar, dataclass_transform
 
 import torch
@@ -77,6 +78,17 @@ class Fitted(nn.Module, Generic[T]):
         """The user's callables among the settings. A state dict refers to them by position."""
         settings = [value for name, value in vars(self).items() if not name.startswith("_")]
         return list(_foreign_leaves(settings))
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Fit or test with no gradients and no autocast, whatever loop the caller is in."""
+    with (
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+    ):
+        yield
 
 
 def widest_float(device: torch.device) -> torch.dtype:

@@ -24,7 +24,7 @@ from circe_torch.embedding.tuning import tune, tuning_rows
 from circe_torch.inputs import Data, Schema, Variable, read_aligned
 from circe_torch.kernels import Delta, FeatureMap, Kernel, Stationary, fit_kernel
 from circe_torch.sampling import subsample
-from circe_torch.state import Fitted, record
+from circe_torch.state import Fitted, full_precision, record
 
 RIDGES = (1e-4, 1e-3, 1e-2, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
 SEARCH_ROWS = 10_000
@@ -105,7 +105,7 @@ class ConditionalMeanEmbedding(Fitted[Embedding]):
         self.regressor = regressor
         self.sampler = sampler
 
-    @torch.no_grad()
+    @full_precision()
     def fit(self, values: Data, *, given: Data = None, name: str = "values") -> Self:
         """Fit on (n, ...) ``values`` and ``given``. Error messages call the values ``name``."""
         b, c = read_aligned(2, **{name: values, "given": given})
@@ -114,7 +114,7 @@ class ConditionalMeanEmbedding(Fitted[Embedding]):
         self.store(Embedding(b.schema, c.schema, feature_map, mean, error))
         return self
 
-    @torch.no_grad()
+    @full_precision()
     def refit(self, values: Data, *, given: Data = None) -> Self:
         """Fit again without a search, keeping the regression's kernel and ridge.
 

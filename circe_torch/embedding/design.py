@@ -7,20 +7,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from circe_torch.embedding.indices import find_indices
+from circe_torch.embedding.indices import find_indices, find_steps
 from circe_torch.inputs import Variable, varying_columns
 from circe_torch.kernels.scales import QUANTILE_ROWS, centre_and_scale, tame
 from circe_torch.sampling import subsample
 from circe_torch.state import record
 
 _SCORES = torch.linspace(-3, 3, 13, dtype=torch.float64)
-_INDEX_ROWS = 50_000
+_SEARCH_ROWS, _SEARCH_ENTRIES = 200_000, 2_000_000
 
 
 class Coordinates(NamedTuple):
     """Rows of the conditioning variable, ready for the regression kernel."""
 
-    linear: Tensor  # (n, ·) standardised columns, and what taming took off their outliers
+    linear: Tensor  # (n, ·) standardised columns, what taming took off their outliers, steps
     smooth: Tensor  # (n, ·) standardised columns, indices, and normal scores of skewed columns
     ranks: Tensor  # (n, d) each column's approximate rank, between 0 and 1
     labels: Tensor  # (n, ·) the columns of three or more labels
@@ -48,6 +48,8 @@ class Design:
     wild: Tensor  # the columns with outliers, and the largest excess in each
     wildest: Tensor
     indices: Tensor  # (d, ·) directions along which the outputs vary
+    stepped: Tensor  # the columns in which the outputs jump, and where
+    steps: Tensor
 
     @staticmethod
     def fit(given: Variable) -> "Design":
@@ -82,6 +84,8 @@ class Design:
             wild=excess.nonzero()[:, 0],
             wildest=excess[excess > 0],
             indices=values.new_zeros(len(centre), 0),
+            stepped=values.new_zeros(0, dtype=torch.long),
+            steps=values.new_zeros(0),
         )
 
     def __call__(self, given: Tensor) -> Coordinates:
@@ -94,16 +98,19 @@ class Design:
             # Tails that do follow a line stay on it, and wild values cannot tilt it.
             excess = (standard - smooth)[:, self.wild] / self.wildest
             linear = torch.cat([smooth, 100 * excess.clamp(-2, 2)], 1)
+        if len(self.steps):
+            linear = torch.cat([linear, (smooth[:, self.stepped] - self.steps).sign()], 1)
         if len(self.skewed) or self.indices.shape[1]:
             smooth = torch.cat([smooth, smooth @ self.indices, scores[:, self.skewed]], 1)
         return Coordinates(linear, smooth, torch.special.ndtr(scores / 1.3), given[:, self.labels])
 
-    def with_indices(self, given: Tensor, output: Tensor, oscillations: bool) -> "Design":
-        """Add the sums of columns along which one output varies."""
-        tamed = tame((subsample(given, _INDEX_ROWS)[:, self.numbers] - self.centre) / self.scale)
-        return replace(
-            self, indices=find_indices(tamed, subsample(output, _INDEX_ROWS), oscillations)
-        )
+    def adapted(self, given: Tensor, output: Tensor, thorough: bool) -> "Design":
+        """Add the sums of columns along which one output varies, and the steps that it takes."""
+        rows = min(_SEARCH_ROWS, _SEARCH_ENTRIES // max(len(self.numbers), 1))
+        x = tame((subsample(given, rows)[:, self.numbers] - self.centre) / self.scale)
+        y = subsample(output, rows)
+        stepped, steps = find_steps(x, y)
+        return replace(self, indices=find_indices(x, y, thorough), stepped=stepped, steps=steps)
 
 
 def _could_be_codes(column: Tensor) -> bool:

@@ -1,17 +1,18 @@
-"""Find sums of columns along which an output varies.
+"""Find structure that a smooth kernel would fit badly: sums of many columns, and steps.
 
 A function of one sum of many columns is easy to fit along that sum, and hopeless for a kernel that
-must discover it.
+must discover it. A step leaves large errors on either side of it, however many rows there are.
 """
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import max_pool1d, normalize
 
-from circe_torch.sampling import seeded, subsample
+from circe_torch.sampling import fixed_normals, subsample
 
 _WAVE_COLUMNS = 30
 _WAVE_STARTS = 160
+_MAX_STEPS = 12
 
 
 def find_indices(x: Tensor, y: Tensor, oscillations: bool) -> Tensor:
@@ -38,6 +39,30 @@ def find_indices(x: Tensor, y: Tensor, oscillations: bool) -> Tensor:
     return whitening @ kept
 
 
+def find_steps(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The columns of ``x``, and the thresholds in them, at which ``y`` jumps."""
+    rows, window = len(x), max(6, round(len(x) ** 0.5 / 2))
+    if rows < 8 * window or not x.shape[1]:
+        return x.new_zeros(0, dtype=torch.long), x.new_zeros(0)
+    ordered, order = x.T.contiguous().sort(stable=True)
+    y = y[order]
+    sums, places = y.cumsum(1), rows - 4 * window
+
+    def jump(width: int) -> Tensor:
+        before, at, after = (sums[:, 2 * window + k :][:, :places] for k in (-width, 0, width))
+        return (after - 2 * at + before) / width
+
+    # A slope cancels in this difference, and half of a step remains.
+    noise = y.diff().std(1, keepdim=True).clamp_min(1e-12) / window**0.5
+    scores = (jump(window) - jump(2 * window) / 2).abs() / (0.75 * noise)
+    ordered = ordered[:, 2 * window :]
+    scores *= ordered.diff()[:, :places] > 0
+    scores *= scores == max_pool1d(scores, 2 * window + 1, 1, window)
+    best, where = scores.flatten().topk(min(_MAX_STEPS, scores.numel()))
+    columns, place = where[best > 4] // places, where[best > 4] % places
+    return columns, (ordered[columns, place] + ordered[columns, place + 1]) / 2
+
+
 def _slope_and_curvature(x: Tensor, y: Tensor) -> Tensor:
     """Unit vectors along the least-squares slope and the principal Hessian direction."""
     gram = x.T @ x + torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
@@ -54,8 +79,8 @@ def _waves(x: Tensor, y: Tensor, whitening: Tensor) -> list[Tensor]:
     shape of a unit Gaussian, so a step of ∇ log |·| climbs straight to the top.
     """
     columns = x.shape[1]
-    starts = torch.randn(columns, _WAVE_STARTS, generator=seeded(0)).to(x)
-    radii = torch.linspace(1, 4.5, _WAVE_STARTS).to(x)
+    starts = fixed_normals(columns, _WAVE_STARTS, x)
+    radii = torch.linspace(1, 4.5, _WAVE_STARTS, dtype=x.dtype, device=x.device)
     frequencies = normalize(whitening.T @ starts, dim=0) * radii
     weighted = torch.cat([y[:, None], x * y[:, None]], 1).T
     for _ in range(5):

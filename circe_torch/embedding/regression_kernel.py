@@ -1,5 +1,6 @@
 """The default kernel of the regression on the conditioning variable."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -92,6 +93,7 @@ class RegressionKernel(Kernel):
 
 def _gaussian(u: Coordinates, v: Coordinates, precisions: Tensor) -> Tensor:
     columns = u.smooth.shape[1]
+    precisions = precisions.to(u.smooth) / math.log(2)  # for exp2, which is faster than exp
     stretch = precisions[:columns].sqrt()
     x, y = u.smooth * stretch, v.smooth * stretch
     # −‖x − y‖²/2 as one matrix product: every extra pass over the result would cost as much.
@@ -100,4 +102,4 @@ def _gaussian(u: Coordinates, v: Coordinates, precisions: Tensor) -> Tensor:
     exponent = left @ right.T
     for column, precision in enumerate(precisions[columns:]):
         exponent -= precision * (u.labels[:, column, None] != v.labels[:, column])
-    return exponent.clamp_(LOWEST_EXPONENT, 0).exp_()
+    return exponent.clamp_(LOWEST_EXPONENT, 0).exp2_()

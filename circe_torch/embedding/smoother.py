@@ -113,9 +113,7 @@ def tune_for_test(given: Variable, outputs: Tensor, quick: bool = False) -> Regr
             f"given mixes several columns with {design.classes} distinct labels, over the limit "
             f"of {MAX_CLASSES}"
         )
-    kernel = tune(
-        design, given.values, outputs, tuning_rows(len(given)) * (3 if quick else 4) // 4, quick
-    )
+    kernel = tune(design, given.values, outputs, tuning_rows(len(given)), quick)
     return _with_reserve(kernel, len(given))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from circe_torch.embedding.design import Design
+from circe_torch.embedding.design import Coordinates, Design
 from circe_torch.embedding.regression_kernel import RegressionKernel
 from circe_torch.kernels.scales import principal_axes
 from circe_torch.sampling import subsample
@@ -41,16 +41,16 @@ def tune(
     outputs = leading_components(outputs)
     if not outputs.shape[1]:
         outputs = torch.ones_like(given[:, :1])
-    design = design.with_indices(given, outputs[:, 0], oscillations=not quick)
+    design = design.adapted(given, outputs[:, 0], thorough=not quick)
     evidence = _Evidence(design, subsample(given, rows), subsample(outputs, rows))
     lowest, position = min(((evidence.loss(s), s) for s in evidence.starts()), key=itemgetter(0))
-    if quick and evidence.loss(noise := evidence.noise()) < lowest - 1:
+    if quick and evidence.loss(noise := evidence.noise()) < lowest - 2:
         return evidence.kernel(noise)
 
     # Rprop: each log-parameter keeps its own stride, so there is no line search to pay for.
     best, lowest = position, math.inf
     stride, previous = torch.ones_like(position), torch.zeros_like(position)
-    for _ in range(6 if quick else 12):
+    for _ in range(12):
         loss, gradient = evidence.loss_and_gradient(position)
         stalled = abs(lowest - loss) < 0.15
         if loss < lowest:
@@ -75,11 +75,13 @@ class _Evidence:
     def __init__(self, design: Design, given: Tensor, outputs: Tensor) -> None:
         self.design, self.outputs = design, outputs
         self.u = u = design(given)
+        self.single = Coordinates(u.linear, u.smooth.float(), u.ranks, u.labels)
         self.columns = u.ranks.shape[1]
         self.wave_count = min(32, max(2, 80 // max(self.columns, 1)))
         waves, ones = u.waves(self.wave_count).flatten(1), given.new_ones(len(given), 1)
         self.features = torch.cat([ones, u.linear, waves], 1)
-        self.same = [(labels[:, None] == labels).to(given.dtype) for labels in u.labels.T]
+        self.energies = self.features.square().mean(0)
+        self.same = [labels[:, None] == labels for labels in u.labels.T]
         self.sizes = [2, self.columns + len(self.same), u.smooth.shape[1] + len(self.same)]
         self.first_wave = 1 + u.linear.shape[1]
 
@@ -124,20 +126,21 @@ class _Evidence:
             return loss, torch.ones_like(position)
         rows, outputs = self.outputs.shape
         inverse = torch.cholesky_inverse(cholesky).T
-        solved = inverse @ self.outputs
-        solved = solved * (rows / (solved * self.outputs).sum(0)).sqrt()
+        features, z = self.features.to(inverse), self.u.smooth.to(inverse)
+        solved = inverse @ self.outputs.to(inverse)
+        solved = solved * (rows / (solved * self.outputs.to(inverse)).sum(0)).sqrt()
         slope = inverse.addmm_(solved, solved.T, beta=outputs / 2, alpha=-0.5)  # of loss in K
 
-        by_feature = ((slope @ self.features) * self.features).sum(0)
+        by_feature = ((slope @ features) * features).sum(0)
         by_column = by_feature[self.first_wave :].view(self.columns, self.wave_count).sum(1)
         additive = torch.cat([by_column, *(_inner(slope, same)[None] for same in self.same)])
-        pull, z = gaussian.mul_(slope), self.u.smooth
+        pull = gaussian.mul_(slope)
         pull_sums = pull.sum(0)
         by_coordinate = ((pull @ z) * z).sum(0) - pull_sums @ z.square()
         by_label = ((_inner(pull, same) - pull_sums.sum())[None] for same in self.same)
         precisions = kernel.smooth * torch.cat([by_coordinate, *by_label])
-        precisions += _NARROWNESS_COST / (1 + kernel.precisions)
-        smooth = pull_sums.sum() + _AMPLITUDE_COST / (_FAINT + kernel.smooth)
+        precisions = precisions + _NARROWNESS_COST / (1 + kernel.precisions)
+        smooth = pull_sums.sum() + _AMPLITUDE_COST / (_FAINT + float(kernel.smooth))
         weights = torch.stack([by_feature[: self.first_wave].sum(), smooth])
         return loss, position.exp() * torch.cat([weights, additive, precisions])
 
@@ -145,22 +148,24 @@ class _Evidence:
         by_wave = kernel.additive[: self.columns].repeat_interleave(self.wave_count)
         variances = torch.cat([kernel.linear.expand(self.first_wave), by_wave])
         variances[0] += 1
-        gaussian = kernel.gaussian(self.u)
-        gram = torch.addmm(
-            gaussian, self.features * variances, self.features.T, beta=float(kernel.smooth)
-        )
+        # float32 is twice as fast, and enough unless the signal dwarfs the noise.
+        mild = self.outputs.is_cpu and kernel.smooth + self.energies @ variances < 300
+        gaussian = kernel.gaussian(self.single if mild else self.u)
+        features = self.features.to(gaussian)
+        weighted = features * variances.to(gaussian)
+        gram = torch.addmm(gaussian, weighted, features.T, beta=float(kernel.smooth))
         for same, weight in zip(self.same, kernel.additive[self.columns :], strict=True):
-            gram.addcmul_(same, weight)
+            gram += same * weight.to(gram)
         gram.diagonal().add_(1)
         cholesky, failed = torch.linalg.cholesky_ex(gram.T)
         rows, outputs = self.outputs.shape
-        whitened = torch.linalg.solve_triangular(cholesky, self.outputs, upper=False)
-        fit = whitened.square().sum(0).log().sum() * rows / 2
+        whitened = torch.linalg.solve_triangular(cholesky, self.outputs.to(gram), upper=False)
+        fit = whitened.double().square().sum(0).log().sum() * rows / 2
         prior = _NARROWNESS_COST * kernel.precisions.log1p().sum()
         prior += _AMPLITUDE_COST * (_FAINT + kernel.smooth).log()
-        loss = (fit + outputs * cholesky.diagonal().log().sum() + prior).item()
+        loss = (fit + outputs * cholesky.diagonal().double().log().sum() + prior).item()
         return loss if math.isfinite(loss) and not failed else math.inf, cholesky, gaussian
 
 
 def _inner(a: Tensor, b: Tensor) -> Tensor:
-    return torch.dot(a.reshape(-1), b.reshape(-1))
+    return (a * b).sum()

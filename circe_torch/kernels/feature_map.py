@@ -107,7 +107,7 @@ def _pivoted_cholesky(
     while rank < max_rank and (eligible := int((left > floor).sum())):
         waits = torch.rand(len(pool), generator=generator, dtype=pool.dtype).log().neg()
         priority = torch.where(left > floor, left / waits.to(pool.device), 0)
-        block = priority.topk(min(eligible, max_rank - rank, 32 + rank // 2)).indices
+        block = priority.topk(min(eligible, max_rank - rank, 64 + rank)).indices
         known = columns[:rank, block].T
         gram = torch.addmm(gram_of(block, block), known, known.T, alpha=-1)
         fresh = _independent(gram, floor[block])

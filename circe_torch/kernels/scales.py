@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from circe_torch.sampling import seeded, subsample
+from circe_torch.sampling import fixed_normals, subsample
 
 QUANTILE_ROWS = 2048
 MEDIAN_ROWS = 200
@@ -38,7 +38,8 @@ def squared_distances(x: Tensor, y: Tensor) -> Tensor:
     if x.shape[1] == 1:
         return (x - y.T).square()
     norms = x.square().sum(1, keepdim=True) + y.square().sum(1)
-    return torch.addmm(norms, x, y.T, alpha=-2).clamp_min(0)
+    # Shaving off the rounding error leaves equal rows at exactly zero.
+    return torch.addmm(norms, x, y.T, beta=1 - 4 * torch.finfo(x.dtype).eps, alpha=-2).clamp_min(0)
 
 
 def principal_axes(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -47,7 +48,7 @@ def principal_axes(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
     if min(rows, width) <= 2 * count + 20:
         basis = torch.linalg.qr(centred.T).Q if rows < width else None
     else:  # two rounds of subspace iteration find the leading axes well enough
-        basis = torch.randn(width, count + 10, generator=seeded(0)).to(centred)
+        basis = fixed_normals(width, count + 10, centred)
         for _ in range(2):
             basis = torch.linalg.qr(centred.T @ (centred @ basis)).Q
     scores = centred if basis is None else centred @ basis

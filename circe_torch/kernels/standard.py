@@ -26,6 +26,11 @@ LOWEST_EXPONENT = -40.0
 _FARTHEST = 1e4  # lengthscales; the square of a wilder outlier would swamp its neighbours'
 
 
+def decay(x: Tensor, rate: float = 1.0) -> Tensor:
+    """exp(−rate·x), through exp2, which is several times faster on many CPUs."""
+    return (x * (-rate / math.log(2))).clamp_min(LOWEST_EXPONENT / math.log(2)).exp2()
+
+
 @record
 class Stationary(Kernel):
     """A kernel that falls with the distance between rows, measured in lengthscales.
@@ -135,7 +140,7 @@ class Gaussian(Stationary):
     """
 
     def profile(self, distances: Tensor) -> Tensor:
-        return (distances * -0.5).clamp_min(LOWEST_EXPONENT).exp()
+        return decay(distances, 0.5)
 
 
 @record
@@ -143,7 +148,7 @@ class Laplace(Stationary):
     """k(x, y) = exp(−‖x − y‖₁ / ℓ). For the Euclidean norm, take ``Matern(nu=0.5)``."""
 
     def profile(self, distances: Tensor) -> Tensor:
-        return (-distances).clamp_min(LOWEST_EXPONENT).exp()
+        return decay(distances)
 
     def _between(self, u: Tensor, v: Tensor) -> Tensor:
         return torch.cdist(u, v, p=1)
@@ -173,8 +178,8 @@ class Matern(Stationary):
         # The floor keeps the root's gradient finite where two rows coincide.
         r = (2 * self.nu * distances).clamp(1e-30, LOWEST_EXPONENT**2).sqrt()
         if self.nu == 0.5:
-            return (-r).exp()
-        return (-r).exp() * (1 + r if self.nu == 1.5 else 1 + r + r.square() / 3)
+            return decay(r)
+        return decay(r) * (1 + r if self.nu == 1.5 else 1 + r + r.square() / 3)
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}{'' if self.lengthscale is None else ', '}nu={self.nu})"

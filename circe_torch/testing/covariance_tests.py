@@ -9,11 +9,13 @@ from torch import Tensor
 from circe_torch.embedding.tuning import leading_components
 from circe_torch.inputs import Data, Variable
 from circe_torch.sampling import subsample
+from circe_torch.state import full_precision
 from circe_torch.testing.cache import cached
-from circe_torch.testing.default_side import Regression, default_side, label_features
+from circe_torch.testing.default_side import default_side, label_features
 from circe_torch.testing.layout import Layout, make_layout
 from circe_torch.testing.nulls import Outcome, p_value_of, random_signs
 from circe_torch.testing.question import Question
+from circe_torch.testing.regression import Regression
 from circe_torch.testing.result import IndependenceResult
 from circe_torch.testing.sides import Sample, View
 from circe_torch.testing.statistic import (
@@ -83,7 +85,7 @@ def weighted_gcm(
     return _run("Weighted GCM", question, weights)
 
 
-@torch.no_grad()
+@full_precision()
 def _run(method: str, question: Question, weights: Weights | None) -> IndependenceResult:
     given, like = question.given, question.features.values
     layout = make_layout(like, question.groups, question.seed)

@@ -10,6 +10,7 @@ from circe_torch.embedding.ridge import has_classes
 from circe_torch.inputs import Data, class_codes
 from circe_torch.kernels import Kernel
 from circe_torch.sampling import subsample
+from circe_torch.state import full_precision
 from circe_torch.testing import nulls
 from circe_torch.testing.cache import cached
 from circe_torch.testing.default_side import default_side
@@ -53,7 +54,7 @@ class Protocol:
         if not isinstance(self.weight_kernel, Kernel | None) and self.weight_kernel != "tuned":
             raise ValueError(f'weight_kernel must be a Kernel or "tuned": {self.weight_kernel!r}')
 
-    @torch.no_grad()
+    @full_precision()
     def run(self, method: str, question: Question) -> IndependenceResult:
         null, share = self._null(question), self._share(question)
         layout = self._layout(question, share, question.seed)

@@ -124,7 +124,7 @@ def shared_noise(term: Term, layout: Layout) -> float:
     elif a.correlation is not None and b.correlation is not None:
         rows = probe(len(diagonal))
         weight = term.weight.features[rows]
-        overlap = (((a.correlation * b.correlation) @ weight) * weight).sum(1)
+        overlap = (((a.correlation * b.correlation) @ weight.to(a.correlation)) * weight).sum(1)
         energy = a.diagonal()[rows] * b.diagonal()[rows]
         share = (energy @ overlap) / diagonal[rows].sum().clamp_min(1e-30)
         total = diagonal.sum() * share * (len(diagonal) - 1) / (len(rows) - 1)

@@ -91,6 +91,40 @@ def interaction(rng: Generator, n: int, dependent: bool) -> Sample:
     return Sample(mean + 0.5 * e, mean + 0.5 * (f + 0.2 * dependent * e), c)
 
 
+def seasonal(rng: Generator, n: int, dependent: bool) -> Sample:
+    day, (e, f) = rng.uniform(0, 3 * 365, n), rng.gumbel(size=(2, n))
+    season = np.sin(2 * np.pi * day / 365) + day / 500
+    return Sample(10 * season + 3 * e, np.exp(season / 2) + 0.3 * (f + 0.2 * dependent * e), day)
+
+
+def classifier(rng: Generator, n: int, dependent: bool) -> Sample:
+    label = rng.choice(5, n, p=[0.5, 0.2, 0.15, 0.1, 0.05])
+    group = rng.random(n) < 0.15 + 0.15 * label
+    scores = np.exp(3 * np.eye(5)[label] + rng.normal(size=(n, 5)))
+    scores[:, 0] *= 1 + dependent * group
+    return Sample(scores / scores.sum(1, keepdims=True), group, label)
+
+
+def wages(rng: Generator, n: int, dependent: bool) -> Sample:
+    age, sector, (e, f) = rng.integers(18, 70, n), rng.integers(0, 4, n), rng.normal(size=(2, n))
+    seniority = np.minimum(age - 18, 25) / 25 * (1 + sector / 2)
+    hours = (30 + 6 * seniority + 4 * (f + 0.25 * dependent * e)).round()
+    return Sample(np.exp(10 + seniority + 0.4 * e), hours, np.column_stack([age, sector]))
+
+
+def collinear(rng: Generator, n: int, dependent: bool) -> Sample:
+    factors, (e, f) = rng.normal(size=(n, 2)), rng.laplace(size=(2, n))
+    c = factors @ rng.normal(size=(2, 12)) + 0.2 * rng.normal(size=(n, 12))
+    mean = np.logaddexp(0, c[:, 0] - c[:, 5]) + np.cos(c[:, 9])
+    return Sample(mean + 0.4 * e, mean**2 / 3 + 0.4 * (f + 0.25 * dependent * e), c)
+
+
+def censored(rng: Generator, n: int, dependent: bool) -> Sample:
+    c, (e, f) = rng.exponential(size=(n, 3)), rng.normal(size=(2, n))
+    mean = np.sqrt(c[:, 0] * c[:, 1]) - 1
+    return Sample((mean + e).clip(0), (2 * mean + f + 0.35 * dependent * e).clip(0), c)
+
+
 PROBLEMS: dict[str, Problem] = {
     "circle": circle,
     "oscillating": oscillating,
@@ -105,4 +139,7 @@ PROBLEMS: dict[str, Problem] = {
     "interaction": interaction,
 }
 
-FURTHER_PROBLEMS: dict[str, Problem] = {}
+FURTHER_PROBLEMS: dict[str, Problem] = {
+    problem.__name__: problem for problem in (seasonal, classifier, wages, collinear, censored)
+}
+"""Problems that played no part in choosing the tests' defaults."""

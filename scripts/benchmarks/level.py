@@ -1,0 +1,45 @@
+"""How often each test rejects, under the null and under the alternative, with default settings."""
+
+import argparse
+from collections.abc import Iterator
+
+import numpy as np
+from circe_torch.experiments.studies.problems import FURTHER_PROBLEMS, PROBLEMS, draw
+from circe_torch.experiments.studies.trials import named_tests, p_values, rate
+from measure import print_table
+
+TESTS = ["split_kci", "kci", "gcm", "weighted_gcm", "causallearn_kci", "causallearn_rcit"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=400)
+    parser.add_argument("--runs", type=int, default=200, help="data sets for each cell")
+    parser.add_argument("--tests", nargs="+", default=TESTS)
+    parser.add_argument("--problems", nargs="+", default=list(PROBLEMS))
+    parser.add_argument("--further", action="store_true", help="take the further problems")
+    parser.add_argument("--null-only", action="store_true")
+    options = parser.parse_args()
+    tests = named_tests(options.tests)
+
+    def percentages(problem: str, dependent: bool) -> list[float]:
+        samples = (draw(problem, options.rows, dependent, seed) for seed in range(options.runs))
+        return [100 * rate(found)["rejected"] for found in p_values(tests, samples).values()]
+
+    def rows() -> Iterator[list[str]]:
+        cases, table = [False] if options.null_only else [False, True], []
+        for problem in FURTHER_PROBLEMS if options.further else options.problems:
+            table.append(np.transpose([percentages(problem, case) for case in cases]))
+            yield [problem, *map(_cell, table[-1])]
+        yield ["mean", *map(_cell, np.mean(table, 0))]
+
+    print(f"Rejections in percent of {options.runs} data sets of {options.rows} rows")
+    print_table(["problem", *tests], rows())
+
+
+def _cell(percentages: np.ndarray) -> str:
+    return " / ".join(f"{round(value, 1):g}" for value in percentages)
+
+
+if __name__ == "__main__":
+    main()
