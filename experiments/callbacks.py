@@ -2,6 +2,7 @@
 
 import math
 import sys
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -26,7 +27,23 @@ class StepBudget(Callback):
         for group in trainer.optimizers[0].param_groups:
             group["lr"] = factor * group.setdefault("initial_lr", group["lr"])
 
-    on_train_batch_end = on_train_start
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        self.on_train_start(trainer)
+
+
+class SaveProgress(Callback):
+    """Saves a checkpoint at the end, and after any epoch that leaves `interval` steps unsaved."""
+
+    def __init__(self, path: Path, interval: int) -> None:
+        self.path, self.interval, self.saved = path, interval, 0
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step >= self.saved + self.interval:
+            self.on_train_end(trainer, pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.save_checkpoint(self.path, weights_only=False)
+        self.saved = trainer.global_step
 
 
 class StepProgress(Callback):

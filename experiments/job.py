@@ -4,6 +4,8 @@ import json
 import os
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +24,11 @@ def run_job(config: DictConfig, directory: Path) -> dict[str, Any]:
     """Train or run a study in `directory`, going on from whatever an earlier attempt left there."""
     settings = _claim(directory, config)
     if (directory / RESULTS).exists():
+        print(f"{directory} already holds this job's results", file=sys.stderr)
         return read_results(directory)
     (directory / ERROR).unlink(missing_ok=True)
     try:
-        with _start_run(config, settings, directory) as run:
+        with _wandb_run(config, settings, directory) as run:
             check_settings(config)
             if "study" in config:
                 from .study import run_study
@@ -77,7 +80,9 @@ def _claim(directory: Path, config: DictConfig) -> dict[str, Any]:
     return settings
 
 
-def _start_run(config: DictConfig, settings: dict[str, Any], directory: Path) -> Any:
+@contextmanager
+def _wandb_run(config: DictConfig, settings: dict[str, Any], directory: Path) -> Iterator[Any]:
+    """A run that ends with the job, so that the next job of a sweep gets its own."""
     check_value(config, "wandb.mode")
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # read on import
     import wandb
@@ -85,7 +90,7 @@ def _start_run(config: DictConfig, settings: dict[str, Any], directory: Path) ->
     offline = config.wandb.mode != "online"
     label = settings["method"]["name"] if "method" in settings else "study"
     print(f"{config.experiment}, {label}, seed {config.seed}", file=sys.stderr)
-    return wandb.init(
+    run = wandb.init(
         **config.wandb,
         dir=directory,
         config=settings,
@@ -94,6 +99,12 @@ def _start_run(config: DictConfig, settings: dict[str, Any], directory: Path) ->
         name=f"{config.experiment}-{label}-{config.seed}",
         settings=wandb.Settings(silent=offline, x_disable_stats=offline, console="off"),
     )
+    exit_code = 1
+    try:
+        yield run
+        exit_code = 0
+    finally:
+        run.finish(exit_code)
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

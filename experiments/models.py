@@ -17,15 +17,18 @@ def mlp(input_shape: Sequence[int], outputs: int, hidden: Sequence[int] = (64, 6
 
 
 def convnet(
-    input_shape: Sequence[int], outputs: int, channels: Sequence[int] = (8, 16), hidden: int = 64
+    input_shape: Sequence[int],
+    outputs: int,
+    channels: Sequence[int] = (8, 16),
+    hidden: Sequence[int] = (64,),
 ) -> nn.Module:
-    """Strided convolutions, each halving the image, then one hidden layer."""
+    """Strided convolutions, each halving the image, then hidden layers."""
     depth, height, width = input_shape
     layers: list[nn.Module] = []
     for filters in channels:
         layers += [nn.Conv2d(depth, filters, 4, stride=2, padding=1), nn.ReLU(inplace=True)]
         depth, height, width = filters, height // 2, width // 2
-    return nn.Sequential(*layers, mlp((depth, height, width), outputs, [hidden]))
+    return nn.Sequential(*layers, mlp((depth, height, width), outputs, hidden))
 
 
 class ResNet18(nn.Module):

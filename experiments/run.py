@@ -31,8 +31,8 @@ def launch(config: DictConfig) -> None:
         results = run_job(config, directory)
     except (KeyboardInterrupt, SystemExit):
         key, folder = ("sweep", context.sweep.dir) if swept else ("run", directory)
-        print(f"To resume, repeat the command with hydra.{key}.dir={folder}", file=sys.stderr)
-        raise
+        print(f"\nTo resume, repeat the command with hydra.{key}.dir={folder}", file=sys.stderr)
+        sys.exit(1)  # on SIGTERM, Lightning would exit as if all had gone well
     if not swept:
         from .summary import describe_job
 

@@ -18,11 +18,20 @@ def _is_amount(value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value < math.inf
 
 
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def _is_widths(value: Any) -> bool:
+    return OmegaConf.is_list(value) and all(map(_is_count, value))
+
+
 def _one_of(*choices: str) -> Rule:
     return f"one of {', '.join(choices)}", lambda value: value in choices
 
 
-COUNT: Rule = "a positive integer", lambda value: type(value) is int and value > 0
+COUNT: Rule = "a positive integer", _is_count
+WIDTHS: Rule = "a list of positive integers, like [64,32]", _is_widths
 AMOUNT: Rule = "a number, at least 0", _is_amount
 SWITCH: Rule = "true or false", lambda value: isinstance(value, bool)
 
@@ -41,6 +50,8 @@ RULES: dict[str, Rule] = {
     "method.tolerance": AMOUNT,
     "method.conditional": SWITCH,
     "method.oracle": SWITCH,
+    "model.hidden": WIDTHS,
+    "model.channels": WIDTHS,
     "model.pretrained": SWITCH,
     "optimizer.learning_rate": AMOUNT,
     "optimizer.weight_decay": AMOUNT,

@@ -97,7 +97,8 @@ def describe_job(results: Results) -> str:
     if "rows" in results:
         return as_text(*next(study_tables([results])))
     (comparison,) = compare([results])
-    return as_text(comparison.title, comparison.table(), comparison.selection())
+    note = f"{comparison.selection()}\n{results['audit']['verdict']}"
+    return as_text(comparison.title, comparison.table(), note)
 
 
 def as_text(title: str, table: pd.DataFrame, note: str = "") -> str:

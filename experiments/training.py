@@ -9,7 +9,6 @@ from typing import Any
 
 from hydra.utils import get_object, instantiate
 from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_everything
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from omegaconf import DictConfig
@@ -19,7 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from circe_torch import AutoWeight
 from circe_torch.lightning import AuditCallback, DomainShiftModule, FairnessModule, PenalizedModule
 
-from .callbacks import StepBudget, StepProgress
+from .callbacks import SaveProgress, StepBudget, StepProgress
 from .data.task import Rows, Task
 from .job import CHECKPOINT
 from .settings import SettingsError
@@ -38,20 +37,12 @@ def train(config: DictConfig, directory: Path, run: Any) -> dict[str, Any]:
     steps = options.pop("max_steps")
     epochs = steps * config.batch_size // len(task.train)
     options = {"max_epochs": -1, "check_val_every_n_epoch": max(1, epochs // VALIDATIONS)} | options
-    callbacks: list[Callback] = [
-        StepBudget(steps),
-        ModelCheckpoint(
-            directory,
-            Path(CHECKPOINT).stem,
-            save_on_train_epoch_end=True,
-            enable_version_counter=False,
-        ),
-    ]
+    checkpoint = directory / CHECKPOINT
+    callbacks: list[Callback] = [StepBudget(steps), SaveProgress(checkpoint, min(50, steps // 2))]
     if options.pop("enable_progress_bar"):
         callbacks.append(StepProgress(steps))
     logger = WandbLogger(experiment=run, save_dir=directory)
     trainer = _trainer(directory, logger=logger, callbacks=callbacks, **options)
-    checkpoint = directory / CHECKPOINT
     data = TaskData(task, config.batch_size, config.seed)
     trainer.fit(module, data, ckpt_path=checkpoint if checkpoint.exists() else None)
     if not all(weights.isfinite().all() for weights in module.network.parameters()):
@@ -153,9 +144,10 @@ def loader(rows: Rows, batch_size: int, **options: Any) -> DataLoader:
 
 
 def _trainer(directory: Path, **options: Any) -> Trainer:
-    defaults = {
+    defaults: dict[str, Any] = {
         "default_root_dir": directory,
         "num_sanity_val_steps": 0,
+        "enable_checkpointing": False,
         "enable_progress_bar": False,
         "enable_model_summary": False,
         # Under Slurm a job is one task, which starts its own processes; submitit requeues it.
@@ -174,5 +166,5 @@ def _selection(weight: float | str | None) -> str:
 def _quieten_lightning() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    for advice in ("many workers", "exists and is not empty", "logging interval", "LeafSpec"):
+    for advice in ("many workers", "logging interval", "LeafSpec"):
         warnings.filterwarnings("ignore", f".*{advice}")

@@ -1,3 +1,3 @@
 _target_: circe_torch.experiments.models.convnet
 channels: [8, 16]
-hidden: 64
+hidden: [64]

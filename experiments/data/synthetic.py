@@ -1,11 +1,14 @@
 """Domain-shift tasks drawn in code, after Pogodin et al. (2023), arXiv:2212.08645."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from .task import Rows, Task, check_shortcut, draw_shift_task
 
 CANVAS = 32
+NORMS: list[Callable[[Tensor, Tensor], Tensor]] = [torch.add, torch.hypot, torch.maximum]
 
 
 def tabular(
@@ -93,7 +96,7 @@ def _render(across: Tensor, down: Tensor, generator: torch.Generator) -> Tensor:
     shape = torch.randint(3, (n,), generator=generator)
     radius = 2.5 + 1.5 * torch.rand(n, 1, 1, generator=generator)
     distance = torch.empty(n, CANVAS, CANVAS)
-    for index, norm in enumerate((torch.add, torch.hypot, torch.maximum)):
+    for index, norm in enumerate(NORMS):
         chosen = shape == index
         distance[chosen] = norm(dx[chosen], dy[chosen])
     # An edge one pixel wide keeps positions between pixels visible.

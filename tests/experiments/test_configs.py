@@ -72,6 +72,7 @@ def test_a_trainer_is_accepted_by_lightning(name):
         (["optimizer.learning_rate=1e-3x"], "optimizer.learning_rate must be a number"),
         (["trainer.max_steps=0"], "trainer.max_steps must be a positive integer"),
         (["trainer.devices=2"], "needs trainer=ddp"),
+        (["model.hidden=64"], "model.hidden must be a list"),
         (["goal=fair"], "goal must be one of domain_shift, fairness"),
         (["method=adversarial", "method.weight=auto"], "must be a number for method=adversarial"),
         (["experiment=table", "data.path=a.csv"], r"needs data.nuisance=\.\.\. data.target="),
