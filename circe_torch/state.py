@@ -50,7 +50,10 @@ class Fitted(nn.Module, Generic[T]):
 
     def store(self, fitted: T | None) -> None:
         """Replace the fitted value."""
-        self._fitted, self._fitted_device = fitted, None
+        tensors = [leaf for leaf in _leaves(fitted) if isinstance(leaf, Tensor)]
+        devices = {tensor.device for tensor in tensors}
+        ready = len(devices) == 1 and not any(tensor.is_inference() for tensor in tensors)
+        self._fitted, self._fitted_device = fitted, devices.pop() if ready else None
 
     def fitted(self, device: torch.device | None = None) -> T:
         """Return the fitted value, moved to ``device`` if it is not there yet."""
@@ -77,7 +80,7 @@ class Fitted(nn.Module, Generic[T]):
     def _user_objects(self) -> list[object]:
         """The user's callables among the settings. A state dict refers to them by position."""
         settings = [value for name, value in vars(self).items() if not name.startswith("_")]
-        return list(_foreign_leaves(settings))
+        return [leaf for leaf in _leaves(settings) if not isinstance(leaf, _PLAIN)]
 
 
 @contextmanager
@@ -103,7 +106,8 @@ def move(value: Any, device: torch.device) -> Any:
         # A copy made while validating under inference mode must still serve in training.
         with torch.inference_mode(False):
             moved = value.to(device, widest_float(device) if wide else value.dtype)
-            return moved.clone() if moved.is_inference() else moved
+            frozen = not torch.compiler.is_compiling() and moved.is_inference()
+            return moved.clone() if frozen else moved
     if _is_record(value):
         return type(value)(**move(_fields(value), device))
     if isinstance(value, dict):
@@ -121,15 +125,15 @@ def _fields(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
-def _foreign_leaves(value: Any) -> Iterator[object]:
+def _leaves(value: Any) -> Iterator[object]:
     if _is_record(value):
         value = _fields(value)
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):
         for item in value:
-            yield from _foreign_leaves(item)
-    elif not isinstance(value, _PLAIN):
+            yield from _leaves(item)
+    else:
         yield value
 
 

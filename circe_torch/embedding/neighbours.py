@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from circe_torch.sampling import fixed_normals
+
 LEAF_ROWS = 128
 
 
@@ -12,7 +14,8 @@ def nearest_neighbours(points: Tensor, count: int, groups: Tensor | None) -> tup
     The rows are halved along their widest coordinate until the parts are small, and each part is
     searched exactly. Under 1% of the rows may be left without neighbours.
     """
-    points = points.float()
+    # Without the jitter, all the rows of a tie would pick the same few neighbours.
+    points = points.float() + 2e-3 * fixed_normals(len(points), 1, points).float()
     leaves = torch.arange(len(points), device=points.device)[None]
     while leaves.shape[1] > 2 * LEAF_ROWS:
         leaves = leaves[:, : leaves.shape[1] // 2 * 2]

@@ -1,0 +1,1 @@
+"""Adapters for causal-discovery libraries: ``causallearn``, ``pgmpy`` and ``dowhy``."""

@@ -41,7 +41,7 @@ def gcm(
     groups: Data = None,
     alpha: float = 0.05,
     seed: int = 0,
-    draws: int = 999,
+    draws: int | None = None,
 ) -> IndependenceResult:
     """Test whether any column of ``features`` covaries with any of ``nuisance``, given ``given``.
 
@@ -66,7 +66,7 @@ def weighted_gcm(
     groups: Data = None,
     alpha: float = 0.05,
     seed: int = 0,
-    draws: int = 999,
+    draws: int | None = None,
 ) -> IndependenceResult:
     """`gcm` with the products weighted by w(given), to see a covariance that changes sign.
 

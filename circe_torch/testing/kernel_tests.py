@@ -16,7 +16,7 @@ def split_kci(
     groups: Data = None,
     alpha: float = 0.05,
     seed: int = 0,
-    draws: int = 999,
+    draws: int | None = None,
     null: Null = "wild_bootstrap",
     test_share: Share = None,
     weight_kernel: Weight = None,
@@ -40,6 +40,7 @@ def split_kci(
         alpha: The level: the share of true hypotheses that may be rejected.
         seed: Decides the split and the draws.
         draws: The number of draws from the null distribution; p is at least 1 / (draws + 1).
+            By default 999, or more if ``alpha`` is below 0.005.
         null: ``"wild_bootstrap"``; or, on held-out rows and with one kernel on each variable,
             ``"gamma"`` or ``"hoeffding"``.
         test_share: By default every row is tested, by cross-fitting. A share holds that many
@@ -76,7 +77,7 @@ def kci(
     groups: Data = None,
     alpha: float = 0.05,
     seed: int = 0,
-    draws: int = 999,
+    draws: int | None = None,
     null: Null | None = None,
     test_share: Share = None,
     weight_kernel: Weight = None,
@@ -110,7 +111,7 @@ def hsic(
     groups: Data = None,
     alpha: float = 0.05,
     seed: int = 0,
-    draws: int = 999,
+    draws: int | None = None,
     null: Null | None = None,
 ) -> IndependenceResult:
     """Test whether ``features`` and ``nuisance`` are independent, controlling for nothing.

@@ -42,11 +42,13 @@ class Question:
         groups: Data,
         alpha: float,
         seed: int,
-        draws: int,
+        draws: int | None,
     ) -> "Question":
         check_alpha(alpha)
         if not isinstance(seed, numbers.Integral):
             raise ValueError(f"seed must be an integer, got {seed!r}")
+        if draws is None:  # enough that the smallest p-value is well below alpha
+            draws = max(999, round(5 / alpha) - 1)
         if not isinstance(draws, numbers.Integral) or not 1 <= draws <= MAX_DRAWS:
             raise ValueError(f"draws must be an integer from 1 to {MAX_DRAWS:,}, got {draws!r}")
         variables = read_variables(features, nuisance, given)

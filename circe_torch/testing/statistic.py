@@ -140,9 +140,8 @@ def shared_bias(a: View, b: View) -> float:
     """
     first, second = a.unresolved, b.unresolved
     clear = first.value + second.value > 2.3 * math.hypot(first.error, second.error)
-    if not clear or first.value < first.error / 2 or second.value < second.error / 2:
-        return 0.0
-    return len(a.features) * 2 * first.value * 2 * second.value
+    shares = [max(0.0, share.value - share.error / 2) for share in (first, second)]
+    return len(a.features) * 2 * shares[0] * 2 * shares[1] if clear else 0.0
 
 
 def variance_shortfall(a: View, b: View) -> float:

@@ -1,0 +1,43 @@
+"""The tests for causal-learn's ``pc`` and ``fci``."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from causallearn.utils.cit import CIT_Base, register_ci_test
+
+from circe_torch.integrations.core import Queries
+from circe_torch.testing import kci, split_kci
+
+_OPTIONS = ("groups", "seed", "draws")
+
+
+class _KCI(CIT_Base):
+    name, run = "circe_kci", staticmethod(kci)
+
+    def __init__(self, data: np.ndarray, **kwargs: Any) -> None:
+        super().__init__(data, **kwargs)
+        self.method = self.name
+        options = {key: value for key, value in kwargs.items() if key in _OPTIONS}
+        self.queries = Queries(self.run, **options)
+        # The host's cache on disk is keyed by a hash that collides, so it is not used.
+        self.p_values: dict[str, float] = {}
+
+    def __call__(self, X: int, Y: int, condition_set: Iterable[int] | None = None) -> float:
+        *columns, key = self.get_formatted_XYZ_and_cachekey(X, Y, condition_set)
+        if key not in self.p_values:
+            self.p_values[key] = self.queries.result(*(self.data[:, c] for c in columns)).p_value
+        return self.p_values[key]
+
+
+class _SplitKCI(_KCI):
+    name, run = "circe_split_kci", staticmethod(split_kci)
+
+
+def register() -> None:
+    """Make ``"circe_kci"`` and ``"circe_split_kci"`` valid names for causal-learn's tests.
+
+    ``groups``, ``seed`` and ``draws`` can be passed to ``pc`` and ``fci`` as keywords.
+    """
+    for adapter in (_KCI, _SplitKCI):
+        register_ci_test(adapter.name, adapter)
