@@ -17,9 +17,12 @@ _LOG_BOUNDS = (math.log(1e-12), math.log(1e14))  # wide enough for a squared err
 
 _EVIDENCE_STEPS = 20  # the z-scores are averaged over about this many batches
 _SIGNIFICANT = 0.7  # over four standard errors of that average
-_RISE = 0.03  # of the log weight, in a step, for each unit of z
+_RISE = 0.022  # of the log weight, in a step, for each unit of z
 _DRIFT = 0.01  # of the log weight in a step, while no dependence shows
-_HEADROOM = 5.0  # how far the weight may drift above the last one that left dependence
+
+# How far the weight may drift above the last one that left visible dependence. A shift carries
+# numbers far beyond their usual range, which magnifies what is left; labels it only reweighs.
+_NUMBER_HEADROOM, _LABEL_HEADROOM = 6.0, 1.2
 
 _GAIN = 0.025  # the share of the penalty's push that the multiplier keeps from each batch
 _MEMORY_STEPS = 2000
@@ -115,29 +118,37 @@ class AutoWeight(Fitted[Controller]):
 
     def _advance(self, state: Controller, batch: Measurement) -> Controller:
         assert batch.alignment is not None
-        usable = batch.alignment.isfinite()
+        fit = self.penalty.fitted()
         # A finite training set has some dependence by chance, which no model should be made to fit.
-        allowed = self.tolerance**2 + 4 / self.penalty.fitted().nuisance.rows
-        z = ((batch.alignment.float() - allowed) * (batch.rows / 2**0.5)).clamp(-3, 3)
+        allowed = self.tolerance**2 + 4 / fit.nuisance.rows
+        z = (batch.alignment.float() - allowed).mul_(batch.rows / 2**0.5).clamp_(-3, 3)
         evidence = torch.lerp(state.evidence, z, 1 / _EVIDENCE_STEPS)
-        weight, multiplier, drift = state.log_weight.exp(), state.multiplier, None
+        usable = z == z  # a NaN in the features must leave no trace
+
+        multiplier, drift = state.multiplier, torch.full_like(z, -_DRIFT / 10)
         if batch.moments is not None and multiplier is not None:
-            step = _GAIN * weight
-            grown = (multiplier * (1 - 1 / _MEMORY_STEPS)).addcmul_(batch.moments.float(), step)
-            size = grown.norm()
-            kept = (size - self.tolerance * step).clamp_min(0)
-            multiplier = torch.where(usable, grown * (kept / size.clamp_min(1e-30)), multiplier)
-            drift = (_DAMPING * kept - weight).sign() * _DRIFT
+            weight = state.log_weight.exp()
+            grown = self._accumulate(multiplier, batch.moments.float(), _GAIN * weight)
+            multiplier = torch.where(usable, grown, multiplier)
+            drift = (_DAMPING * multiplier.norm() - weight).sign_().mul_(_DRIFT)
+
         significant = evidence > _SIGNIFICANT
-        change = torch.where(significant, _RISE * z, -_DRIFT / 10 if drift is None else drift)
-        log_weight = (state.log_weight + change).clamp(*_LOG_BOUNDS)
-        ceiling = torch.where(significant, log_weight + math.log(_HEADROOM), state.log_ceiling)
+        log_weight = state.log_weight + torch.where(significant, _RISE * z, drift)
+        headroom = _LABEL_HEADROOM if fit.schema.all_labels else _NUMBER_HEADROOM
+        ceiling = torch.where(significant, log_weight + math.log(headroom), state.log_ceiling)
         return Controller(
-            torch.where(usable, torch.minimum(log_weight, ceiling), state.log_weight),
-            torch.where(usable, ceiling, state.log_ceiling),
+            torch.where(usable, log_weight.minimum(ceiling).clamp_(*_LOG_BOUNDS), state.log_weight),
+            ceiling,
             torch.where(usable, evidence, state.evidence),
             multiplier,
         )
+
+    def _accumulate(self, multiplier: Tensor, moments: Tensor, step: Tensor) -> Tensor:
+        """One step of dual ascent, then the shrinkage that the tolerance allows."""
+        grown = (multiplier * (1 - 1 / _MEMORY_STEPS)).addcmul_(moments, step)
+        if not self.tolerance:
+            return grown
+        return grown * (1 - self.tolerance * step / grown.norm()).clamp_min(0)
 
     def _forget(self) -> Self:
         self._fitted = replace(self.fitted(), multiplier=None)

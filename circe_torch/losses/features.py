@@ -102,9 +102,12 @@ def moment_features(x: Tensor, waves: int) -> Tensor:
     Wide features get no waves: the default kernel is nearly linear on them.
     """
     width = x.shape[1]
-    if not waves or width > _CURVED_COLUMNS:
+    if width > _CURVED_COLUMNS:
         return x
-    frequencies = torch.arange(1, waves + 1, dtype=x.dtype, device=x.device) * width**0.5
-    angles = (x[:, :, None] * frequencies).flatten(1)
-    curved = torch.cat([angles.sin(), angles.cos()], 1) * (_WAVE_AMPLITUDE / width**0.5)
-    return torch.cat([x, curved], 1)
+    if waves:
+        frequencies = torch.arange(1, waves + 1, dtype=x.dtype, device=x.device) * width**0.5
+        angles = (x[:, :, None] * frequencies).flatten(1)
+        curved = torch.cat([angles.sin(), angles.cos()], 1) * (_WAVE_AMPLITUDE / width**0.5)
+        x = torch.cat([x, curved], 1)
+    # Uncorrelated columns then have a covariance of norm 1, like the alignment's factors.
+    return x if width == 1 else x * width**0.25

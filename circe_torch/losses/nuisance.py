@@ -6,18 +6,21 @@ import torch
 from torch import Tensor
 
 from circe_torch.embedding import ConditionalMeanEmbedding
+from circe_torch.embedding.ridge import has_classes
 from circe_torch.inputs import Variable, varying_columns
 from circe_torch.kernels import Delta, FeatureMap, Gaussian, Kernel, default_kernel
-from circe_torch.kernels.scales import centre_and_scale, tame
+from circe_torch.kernels.scales import FENCE, centre_and_scale, tame
 from circe_torch.losses.grams import Gram, inner_products, kernel_gram
 from circe_torch.losses.lookup import Function, tabulate, untabulated
 from circe_torch.losses.spectrum import SAMPLE_ROWS, whitening
-from circe_torch.sampling import chunks, subsample
+from circe_torch.sampling import chunks, spread_rows, subsample
 from circe_torch.state import record
 
 _STRETCH = 2.5  # of the median distance; evened out, so wide a kernel acts like low polynomials
 _RANK = 128
 _WHITENED_RANK = 256
+_REFINING_ROWS = 100_000
+_LEAST_SPREAD = 0.15
 _DETERMINED = 1e-3  # a residual this small beside its column's scale is the regression's own error
 
 
@@ -58,15 +61,18 @@ class Trend:
     """Replaces the nuisance's numbers by their scaled residuals.
 
     Given ``given`` the two hold the same information. But a shortcut follows the target closely,
-    so a kernel scaled to its whole range could not resolve what is left of it.
+    so a kernel scaled to its whole range could not resolve what is left of it, least of all where
+    the shortcut is most precise and so most tempting.
     """
 
     columns: Columns
     mean: Function
     gains: Tensor  # 0 for a column that `given` determines
+    spread: Function  # the mean absolute residual, after the gains
 
     def __call__(self, values: Tensor, given: Tensor) -> Tensor:
         residuals = (self.columns(values) - self.mean(given)).mul_(self.gains)
+        residuals /= self.spread(given).clamp_min(_LEAST_SPREAD)
         return values.index_copy(1, self.columns.numbers, residuals)
 
 
@@ -132,15 +138,9 @@ def fit_residuals(
     The regressions of ``like`` lend their kernels and ridges, which spares the search.
     """
     trend, exact = None, embedding.kernel is not None
-    if exact:
-        features = embedding.fit_feature_map(nuisance)
-    else:
-        trend = _fit_trend(embedding, nuisance, given, like)
-        if trend is not None:
-            values = nuisance.values
-            parts = [trend(values[rows], given.values[rows]) for rows in chunks(len(values), 128)]
-            nuisance = replace(nuisance, values=torch.cat(parts))
-        features = _default_features(nuisance)
+    if not exact and (fitted := _fit_trend(embedding, nuisance, given, like and like.trend)):
+        trend, nuisance, given = fitted
+    features = embedding.fit_feature_map(nuisance) if exact else _default_features(nuisance)
     mean = _regress(embedding, nuisance, given, features, like and like.mean)
     residuals = _sample_residuals(features, mean, nuisance, given)
     leading = None
@@ -169,13 +169,28 @@ def fit_linear_residuals(
 
 
 def _fit_trend(
-    embedding: ConditionalMeanEmbedding, nuisance: Variable, given: Variable, like: Residuals | None
-) -> Trend | None:
+    embedding: ConditionalMeanEmbedding, nuisance: Variable, given: Variable, like: Trend | None
+) -> tuple[Trend, Variable, Variable] | None:
+    """The trend, and enough rows of the detrended nuisance and of ``given`` to refine it by."""
     columns = Columns.fit(nuisance, indicators=False)
     if not len(columns.numbers) or given.is_constant:
         return None
-    mean = _regress(embedding, nuisance, given, columns, like and like.regression)
-    return Trend(columns, mean, _gains(_sample_residuals(columns, mean, nuisance, given)))
+    mean = _regress(embedding, nuisance, given, columns, like and like.mean)
+    if not has_classes(given):
+        rows = spread_rows(len(given), _REFINING_ROWS)
+        nuisance, given = nuisance[rows], given[rows]
+    residuals = columns(nuisance.values) - _in_chunks(mean, given.values)
+    gains = _gains(residuals)
+    residuals *= gains
+    sizes = Variable(residuals.abs().clamp_max(FENCE), nuisance.schema)
+    spread = _regress(embedding, sizes, given, torch.clone, like and like.spread)
+    residuals /= _in_chunks(spread, given.values).clamp_min(_LEAST_SPREAD)
+    detrended = replace(nuisance, values=nuisance.values.index_copy(1, columns.numbers, residuals))
+    return Trend(columns, mean, gains, spread), detrended, given
+
+
+def _in_chunks(function: Function, values: Tensor) -> Tensor:
+    return torch.cat([function(values[rows]) for rows in chunks(len(values), _WHITENED_RANK)])
 
 
 def _regress(
@@ -197,8 +212,8 @@ def _gains(residuals: Tensor) -> Tensor:
 
 def _default_features(nuisance: Variable) -> FeatureMap:
     kernel: Kernel = default_kernel(nuisance)
-    if isinstance(kernel, Gaussian):
-        kernel = kernel.stretched(1 if nuisance.schema.all_labels else _STRETCH)
+    if isinstance(kernel, Gaussian) and not nuisance.schema.all_labels:
+        kernel = kernel.stretched(_STRETCH)
     return FeatureMap.fit(kernel, nuisance.values, max_rank=_RANK, tolerance=1e-5)
 
 
