@@ -139,6 +139,22 @@ class Variable:
     def is_constant(self) -> bool:
         return not varying_columns(self.values).any()
 
+    def without_constant_columns(self) -> "Variable":
+        """The same variable less its dead columns; itself if there is no other column."""
+        kept = varying_columns(self.values).nonzero()[:, 0].tolist()
+        if len(kept) in (0, self.schema.width):
+            return self
+        old, new = self.schema, {column: place for place, column in enumerate(kept)}
+        labels, fractional, guessed = (
+            tuple(new[j] for j in columns if j in new)
+            for columns in (old.labels, old.fractional, old.guessed)
+        )
+        names = tuple(old.columns[j] for j in kept)
+        tables = {new[j]: table for j, table in old.tables.items() if j in new}
+        return Variable(
+            self.values[:, kept], Schema(old.name, names, labels, tables, fractional, guessed)
+        )
+
 
 def read(data: Data, name: str, rows: int = 0) -> Variable:
     """Read and check one argument. ``None`` gives ``rows`` rows of no columns."""

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from circe_torch.state import record
+from circe_torch.state import evaluating, record
 
 
 class Kernel(ABC):
@@ -198,14 +198,9 @@ class OnFeatures(Kernel):
     def _features(self, x: Tensor) -> Tensor:
         if self.weights is None:
             raise ValueError("OnFeatures is not fitted: call .fit(values) first")
-        modes = {module: module.training for module in self.network.modules()}
-        try:
-            # Dropout or batch statistics would make the kernel differ from call to call.
-            self.network.eval()
+        # Dropout or batch statistics would make the kernel differ from call to call.
+        with evaluating(self.network):
             features = torch.func.functional_call(self.network, self.weights, x, tie_weights=False)
-        finally:
-            for module, training in modes.items():
-                module.training = training
         return _as_rows(features)
 
     def __repr__(self) -> str:

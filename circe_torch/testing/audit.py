@@ -1,7 +1,6 @@
 """Testing a trained model on the rows of a loader."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -19,6 +18,7 @@ from circe_torch.batches import (
     run_network,
     to_host,
 )
+from circe_torch.state import evaluating
 from circe_torch.testing.kernel_tests import split_kci
 from circe_torch.testing.result import IndependenceResult
 
@@ -57,7 +57,7 @@ def audit(
     """
     if "groups" in options:
         raise ValueError("groups must be a key of dict batches, since a loader may shuffle")
-    with _evaluating(model), torch.random.fork_rng(devices=[]):
+    with evaluating(model), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         parts = [extract_rows(model, batch, layer) for batch in loader]
     if not parts:
@@ -116,15 +116,3 @@ def audit_rows(
 
 def _like(weight: Tensor, inputs: Tensor) -> Tensor:
     return inputs.to(weight.device, weight.dtype if inputs.is_floating_point() else None)
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    # A frozen part of a model in training has a mode of its own.
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

@@ -87,6 +87,7 @@ def weighted_gcm(
 
 @full_precision()
 def _run(method: str, question: Question, weights: Weights | None) -> IndependenceResult:
+    question = question.without_constant_columns()
     given, like = question.given, question.features.values
     layout = make_layout(like, question.groups, question.seed)
     sides = [

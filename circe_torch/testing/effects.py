@@ -6,7 +6,7 @@ from torch import Tensor
 from circe_torch.inputs import Variable
 from circe_torch.sampling import spread_rows, subsample
 from circe_torch.testing.result import Profile
-from circe_torch.testing.sides import View
+from circe_torch.testing.sides import PROBE_ROWS, View
 from circe_torch.testing.statistic import LOCAL_WIDTH, Term
 
 _ROWS = 50_000
@@ -52,9 +52,10 @@ def profile(term: Term, given: Variable) -> Profile | None:
 
 def _root_mean_square(view: View) -> float:
     """Of the Gram matrix's entries."""
+    if view.width > 64:
+        gram = View("", subsample(view.features, PROBE_ROWS), view.signs).gram()
+        return gram.fill_diagonal_(0).square().mean().sqrt().item()
     features = subsample(view.features, _ROWS)
-    if view.width > len(features):
-        return view.gram().square().mean().sqrt().item()
     moments = features.T @ features / len(features)
     return (view.signs @ moments.square() @ view.signs).clamp_min(0).sqrt().item()
 

@@ -26,7 +26,8 @@ Null = Literal["wild_bootstrap", "permutation", "gamma", "hoeffding"]
 Share = float | Literal["auto"] | None
 Weight = Kernel | Literal["tuned"] | None
 
-MAX_DEFAULT_PERMUTATION_ROWS = 2000
+# Beyond these the bootstrap is as accurate as permuting, and far faster.
+PERMUTATION_ROWS, PERMUTATION_PRODUCTS = 2000, 1_000_000
 LONG_ROWS = 20_000
 SHARES = (0.5, 0.4, 0.3, 0.2, 0.1)
 RESPLITS = 20
@@ -56,6 +57,9 @@ class Protocol:
 
     @full_precision()
     def run(self, method: str, question: Question) -> IndependenceResult:
+        # The user's own kernels and extra rows go by the columns as they were passed.
+        if all(part is None for part in (self.weight_kernel, *self.embeddings, *self.extras)):
+            question = question.without_constant_columns()
         null, share = self._null(question), self._share(question)
         layout = self._layout(question, share, question.seed)
         sides = self._sides(question, layout)
@@ -99,7 +103,8 @@ class Protocol:
                 'null="permutation" needs class labels or nothing as given, and no split, groups, '
                 "embeddings or tuned weight: it is for kci and hsic"
             )
-        small = len(question.features) <= MAX_DEFAULT_PERMUTATION_ROWS
+        products = question.features.values.numel() * question.nuisance.schema.width
+        small = len(question.features) <= PERMUTATION_ROWS and products <= PERMUTATION_PRODUCTS
         return self.null or ("permutation" if exchangeable and small else "wild_bootstrap")
 
     def _share(self, question: Question) -> float | None:

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -62,6 +62,11 @@ class Question:
         return Question(
             *variables, read_groups(groups, variables[0].values), alpha, int(seed), int(draws)
         )
+
+    def without_constant_columns(self) -> "Question":
+        """Dead columns must not sway the defaults, some of which go by the number of columns."""
+        a, b, c = (v.without_constant_columns() for v in (self.features, self.nuisance, self.given))
+        return replace(self, features=a, nuisance=b, given=c)
 
     def answer(
         self,

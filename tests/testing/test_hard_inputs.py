@@ -33,6 +33,8 @@ def test_a_dead_column_is_ignored(run):
     a, b, c = sample()
     padded = [np.column_stack([x, np.full(len(x), 3.0)]) for x in (a, b, c)]
     assert same(run(*padded[:2], given=padded[2]), run(a, b, given=c))
+    labelled = {"dead": np.zeros(120), "label": np.where(c > 0, "yes", "no")}
+    assert same(run(a, b, given=labelled), run(a, b, given=c > 0))
 
 
 @every_test

@@ -1,0 +1,40 @@
+site_name: circe_torch
+site_description: Make a PyTorch model ignore what it should not use, and test whether it does.
+strict: true
+theme: readthedocs
+markdown_extensions: [tables, fenced_code]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            heading_level: 3
+nav:
+  - A first run: index.md
+  - Which penalty, which test: choosing.md
+  - The three variables: variables.md
+  - Training:
+      - Penalties: penalties.md
+      - Lightning: lightning.md
+      - Fairness: fairness.md
+      - Domain shift: domain-shift.md
+      - Kernels and the embedding: kernels.md
+  - Testing:
+      - Reading an audit: reading-an-audit.md
+      - Auditing a file: audit-files.md
+      - The kernel tests: testing.md
+      - The classifier test: ccit.md
+      - The sequential test: sequential.md
+      - Causal discovery: causal-discovery.md
+      - Dependence structure: structure.md
+  - Experiments:
+      - Running them: experiments.md
+      - Training results: results.md
+      - Testing studies: studies.md
+  - Speed: benchmarks.md
+  - Architecture: architecture.md
+  - API reference: api.md
