@@ -9,7 +9,7 @@ from torch import Tensor
 
 from circe_torch.inputs import Data
 from circe_torch.losses.base import Measurement
-from circe_torch.losses.penalties import ResidualPenalty
+from circe_torch.losses.residual_penalty import ResidualPenalty
 from circe_torch.state import Fitted, record
 
 _FIRST_WEIGHT = 0.01
@@ -20,13 +20,9 @@ _SIGNIFICANT = 0.7  # over four standard errors of that average
 _RISE = 0.022  # of the log weight, in a step, for each unit of z
 _DRIFT = 0.01  # of the log weight in a step, while no dependence shows
 
-# How far the weight may drift above the last one that left visible dependence. A shift carries
-# numbers far beyond their usual range, which magnifies what is left; labels it only reweighs.
-_NUMBER_HEADROOM, _LABEL_HEADROOM = 6.0, 1.2
-
 _GAIN = 0.025  # the share of the penalty's push that the multiplier keeps from each batch
 _MEMORY_STEPS = 2000
-_DAMPING = 12.0  # the weight for each unit of the multiplier's norm; with less the two oscillate
+_DAMPING = 20.0  # the weight for each unit of the multiplier's norm; with less the two oscillate
 
 
 @record
@@ -77,7 +73,6 @@ class AutoWeight(Fitted[Controller]):
         self.tolerance = float(tolerance)
         start = torch.tensor(math.log(_FIRST_WEIGHT), dtype=torch.float32)
         self.store(Controller(start, start, torch.zeros_like(start), None))
-        self.fitted(start.device)  # now, so that a compiled step need not move anything
 
     @property
     def is_fitted(self) -> bool:
@@ -113,7 +108,7 @@ class AutoWeight(Fitted[Controller]):
             push = (state.multiplier * (moments - moments.detach())).sum()  # zero, with a gradient
             loss = loss.add(push.to(loss.dtype), alpha=2)
         with torch.no_grad():
-            self._fitted = self._advance(state, batch)
+            self._fitted = self._advance(state, batch)  # on the same device, so not via `store`
         return loss
 
     def _advance(self, state: Controller, batch: Measurement) -> Controller:
@@ -123,7 +118,7 @@ class AutoWeight(Fitted[Controller]):
         allowed = self.tolerance**2 + 4 / fit.nuisance.rows
         z = (batch.alignment.float() - allowed).mul_(batch.rows / 2**0.5).clamp_(-3, 3)
         evidence = torch.lerp(state.evidence, z, 1 / _EVIDENCE_STEPS)
-        usable = z == z  # a NaN in the features must leave no trace
+        usable = z.isfinite()  # a NaN in the features must leave no trace
 
         multiplier, drift = state.multiplier, torch.full_like(z, -_DRIFT / 10)
         if batch.moments is not None and multiplier is not None:
@@ -134,7 +129,7 @@ class AutoWeight(Fitted[Controller]):
 
         significant = evidence > _SIGNIFICANT
         log_weight = state.log_weight + torch.where(significant, _RISE * z, drift)
-        headroom = _LABEL_HEADROOM if fit.schema.all_labels else _NUMBER_HEADROOM
+        headroom = _headroom(fit.schema.all_labels, batch.rows)
         ceiling = torch.where(significant, log_weight + math.log(headroom), state.log_ceiling)
         return Controller(
             torch.where(usable, log_weight.minimum(ceiling).clamp_(*_LOG_BOUNDS), state.log_weight),
@@ -151,8 +146,17 @@ class AutoWeight(Fitted[Controller]):
         return grown * (1 - self.tolerance * step / grown.norm()).clamp_min(0)
 
     def _forget(self) -> Self:
-        self._fitted = replace(self.fitted(), multiplier=None)
+        self.store(replace(self.fitted(), multiplier=None))
         return self
 
     def extra_repr(self) -> str:
         return f"weight={self.weight:.3g}, tolerance={self.tolerance}"
+
+
+def _headroom(labels: bool, rows: int) -> float:
+    """By what factor the weight may exceed the last one that left visible dependence.
+
+    A shift only reweighs labels, but carries numbers far beyond their usual range, which magnifies
+    what dependence is left. The price of more weight is noise, which falls as √rows.
+    """
+    return 1.2 if labels else min(0.8 * rows**0.5, 13.0)

@@ -119,7 +119,6 @@ class Penalty(Fitted[PenaltyFit], ABC):
 
     def _fit_and_store(self, nuisance: Variable, given: Variable, like: PenaltyFit | None) -> Self:
         self.store(PenaltyFit(nuisance.schema, given.schema, *self._fit(nuisance, given, like)))
-        self.fitted(nuisance.values.device)  # now, so that a compiled step need not move anything
         return self
 
     def _fit_for_batch(self, nuisance: Data, given: Data, device: torch.device) -> PenaltyFit:

@@ -15,14 +15,12 @@ from circe_torch.kernels.scales import FENCE, centre_and_scale
 from circe_torch.kernels.standard import same_rows
 from circe_torch.losses.grams import Gram, inner_products, kernel_gram
 from circe_torch.losses.lookup import Function, tabulate
-from circe_torch.losses.spectrum import SAMPLE_ROWS, whitening
+from circe_torch.losses.spectrum import SAMPLE_ROWS, UNEVENED, whitening
 from circe_torch.sampling import subsample
 from circe_torch.state import record
 
 MOMENT_COLUMNS = 512
 """The most (nuisance feature, given feature) pairs whose moments AutoWeight remembers."""
-
-_SOFTNESS = 1.0
 
 
 class GivenRows(Protocol):
@@ -108,7 +106,7 @@ def fit_conditioning(
     else:
         feature_map = FeatureMap.fit(kernel, values)
     sample = feature_map(subsample(values, SAMPLE_ROWS))
-    weights = feature_map.pivot_weights(whitening(sample, _SOFTNESS if kernel is None else 1e3, 64))
+    weights = feature_map.pivot_weights(whitening(sample, 1.0 if kernel is None else UNEVENED, 64))
     is_number[list(labels)] = False
     centre, scale = centre_and_scale(values[:, is_number])
     numbers = is_number.nonzero()[:, 0]

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from circe_torch.embedding import ConditionalMeanEmbedding
-from circe_torch.embedding.ridge import has_classes
+from circe_torch.embedding.ridge import ClassMeans, KernelRidge, has_classes
 from circe_torch.inputs import Variable, varying_columns
 from circe_torch.kernels import Delta, FeatureMap, Gaussian, Kernel, default_kernel
 from circe_torch.kernels.scales import FENCE, centre_and_scale, tame
 from circe_torch.losses.grams import Gram, inner_products, kernel_gram
 from circe_torch.losses.lookup import Function, tabulate, untabulated
-from circe_torch.losses.spectrum import SAMPLE_ROWS, whitening
+from circe_torch.losses.spectrum import SAMPLE_ROWS, UNEVENED, whitening
 from circe_torch.sampling import chunks, spread_rows, subsample
 from circe_torch.state import record
 
@@ -87,9 +87,11 @@ class Residuals:
     exact: bool  # whether pairs use the kernel itself, since the user chose it
 
     @property
-    def regression(self) -> Function:
+    def regression(self) -> KernelRidge | ClassMeans:
         """The first regression of the nuisance on ``given``."""
-        return untabulated(self.mean if self.trend is None else self.trend.mean)
+        mean = untabulated(self.mean if self.trend is None else self.trend.mean)
+        assert isinstance(mean, KernelRidge | ClassMeans)
+        return mean
 
     def __call__(self, values: Tensor, given: Tensor, dtype: torch.dtype) -> "NuisanceRows":
         return NuisanceRows(self, values, given, dtype)
@@ -111,9 +113,8 @@ class NuisanceRows:
         """The residuals' principal components, strongest first."""
         if self._leading is None:
             axes = self.fitted.leading
-            self._leading = (self.residuals if axes is None else self.residuals @ axes).to(
-                self.dtype
-            )
+            leading = self.residuals if axes is None else self.residuals @ axes
+            self._leading = leading.to(self.dtype)
         return self._leading
 
     def gram(self) -> Gram:
@@ -145,7 +146,7 @@ def fit_residuals(
     residuals = _sample_residuals(features, mean, nuisance, given)
     leading = None
     if features.rank <= _WHITENED_RANK or not isinstance(features.kernel, Delta):
-        leading = whitening(residuals, 1e3 if exact else 0.05, _RANK * 2)
+        leading = whitening(residuals, UNEVENED if exact else 0.05, _RANK * 2)
     return Residuals(trend, features, mean, leading, exact)
 
 
@@ -158,13 +159,14 @@ def fit_linear_residuals(
 ) -> Residuals:
     """Residuals of the nuisance's own columns, each of unit variance if ``scaled``."""
     columns = Columns.fit(nuisance, scaled)
-    if not len(columns.numbers) + len(columns.labels):
-        columns = replace(columns, labels=torch.zeros_like(nuisance.values[0, :1]).long())
-        columns = replace(columns, classes=nuisance.values[0, :1])
+    if nuisance.is_constant:  # one label, whose residual is zero
+        labelled = replace(nuisance.schema, labels=(0,))
+        columns = Columns.fit(Variable(nuisance.values, labelled), scaled)
     mean = _regress(embedding, nuisance, given, columns, like and like.mean)
     leading = None
     if scaled and len(columns.numbers) + len(columns.labels) <= _WHITENED_RANK:
-        leading = _gains(_sample_residuals(columns, mean, nuisance, given)).diag()
+        gains = _gains(_sample_residuals(columns, mean, nuisance, given))
+        leading = gains.diag()[:, gains > 0]
     return Residuals(None, columns, mean, leading, exact=False)
 
 

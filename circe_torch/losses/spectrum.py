@@ -6,6 +6,9 @@ from torch import Tensor
 SAMPLE_ROWS = 20_000
 """Enough rows to estimate a covariance or a scale."""
 
+UNEVENED = 1e3
+"""A softness that leaves the spectrum of a user's kernel as it is."""
+
 
 def whitening(features: Tensor, softness: float, count: int) -> Tensor:
     """A matrix that maps ``features`` to at most ``count`` uncorrelated ones, strongest first.
@@ -17,6 +20,4 @@ def whitening(features: Tensor, softness: float, count: int) -> Tensor:
     variances, axes = variances.flip(0)[:count], axes.flip(1)[:, :count]
     evened = variances / (variances + softness * variances[:1])
     kept = (variances > 1e-12) & (evened > 2e-3 * evened[:1])
-    # An eigenvector's sign is arbitrary; fixing it keeps AutoWeight's memory valid over a refit.
-    signs = (features[:64] @ axes[:, kept]).sum(0).sign().add(0.5).sign()
-    return axes[:, kept] * signs * (evened[kept] / evened[kept].norm() / variances[kept]).sqrt()
+    return axes[:, kept] * (evened[kept] / evened[kept].norm() / variances[kept]).sqrt()
