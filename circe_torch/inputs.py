@@ -281,7 +281,7 @@ def _parse_mapping(data: Mapping[str, Data], name: str) -> _Parsed:
     if len({len(part.numbers) for part in parts.values()}) != 1:
         raise ValueError(f"{name} must hold columns of equal length")
     names: list[str] = []
-    text = {}
+    text: dict[int, list[str]] = {}
     for key, part in parts.items():
         text |= {len(names) + column: labels for column, labels in part.text.items()}
         width = len(part.names)

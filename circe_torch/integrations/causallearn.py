@@ -6,20 +6,21 @@ from typing import Any
 import numpy as np
 from causallearn.utils.cit import CIT_Base, register_ci_test
 
-from circe_torch.integrations.core import Queries
+from circe_torch.integrations.core import Method, Queries
 from circe_torch.testing import kci, split_kci
 
+_METHODS: dict[str, Method] = {"circe_kci": kci, "circe_split_kci": split_kci}
 _OPTIONS = ("groups", "seed", "draws")
 
 
 class _KCI(CIT_Base):
-    name, run = "circe_kci", staticmethod(kci)
+    name = "circe_kci"
 
     def __init__(self, data: np.ndarray, **kwargs: Any) -> None:
         super().__init__(data, **kwargs)
         self.method = self.name
         options = {key: value for key, value in kwargs.items() if key in _OPTIONS}
-        self.queries = Queries(self.run, **options)
+        self.queries = Queries(_METHODS[self.name], **options)
         # The host's cache on disk is keyed by a hash that collides, so it is not used.
         self.p_values: dict[str, float] = {}
 
@@ -31,7 +32,7 @@ class _KCI(CIT_Base):
 
 
 class _SplitKCI(_KCI):
-    name, run = "circe_split_kci", staticmethod(split_kci)
+    name = "circe_split_kci"
 
 
 def register() -> None:

@@ -98,7 +98,7 @@ def _run(method: str, question: Question, weights: Weights | None) -> Independen
         return question.answer(method, layout, sides, [], None)
     term = Term(sides[0].views[0], sides[1].views[0], constant_weight(given))
     widening = 1 + shared_noise(term, layout) / term.diagonal().sum().clamp_min(1e-30).item()
-    widening += shared_bias(term.a, term.b)
+    widening += shared_bias(term.a, term.b, layout)
     weight = term.weight.features
     if weights == "fixed":
         weight = _fixed_weights(given)

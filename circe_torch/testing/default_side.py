@@ -47,7 +47,8 @@ def default_side(sample: Sample, columns_only: bool = False) -> Side:
     if columns_only:
         return Side([regression.view("linear", clipped)], quality, settings)
     whiten = _soft_whitening(residual)
-    views, evening = [], None
+    views: list[View] = []
+    evening = None
     if not (schema.all_labels and schema.width == 1):
         normalised = whiten(residual) * regression.variance[:, None].rsqrt()
         views, evening = _nonlinear_view(sample, normalised, regression)

@@ -52,7 +52,7 @@ def wild_bootstrap(terms: list[Term], layout: Layout, draws: int, seed: int) -> 
         sums *= layout.pairs
         # Across halves no residuals correlate, so the sum is wider but not shifted.
         total = sums.sum() - (noise if len(layout.parts) == 1 else 0)
-        bias = shared_bias(term.a, term.b) * layout.active_share
+        bias = shared_bias(term.a, term.b, layout) * layout.active_share
         widening = 1 + bias + (noise / diagonal * layout.active_share if diagonal > 0 else 0)
         widening *= max(1, variance_shortfall(term.a, term.b) / 1.1)
         observed.append(total)

@@ -70,7 +70,7 @@ class Protocol:
         terms = make_terms(a, b, weights, layout.tested)
         if self.halves and share is None:
             # The bias that the regressions leave shows in proportion to the rows tested.
-            layout = layout.thinned(1 / (1 + shared_bias(terms[0].a, terms[0].b)))
+            layout = layout.thinned(1 / (1 + shared_bias(terms[0].a, terms[0].b, layout)))
         if null == "wild_bootstrap":
             outcome = nulls.wild_bootstrap(terms, layout, question.draws, question.seed)
         elif null == "permutation":

@@ -108,7 +108,11 @@ class Regression:
                 1
             ).mean()
             shared += (products.mean() - expected).nan_to_num(0).item()
-            variance += (1.7 * products.square().mean() / len(products)).nan_to_num(0).item()
+            pairs = len(products)
+            if groups is not None:
+                products = groups[part][i].bincount(products)
+            # Most rows are a neighbour's neighbour, so most products occur twice.
+            variance += (1.7 * products.square().sum() / pairs**2).nan_to_num(0).item()
         return Estimate(shared / len(residuals), variance**0.5 / len(residuals))
 
     def _correlation(self) -> Tensor:

@@ -124,7 +124,10 @@ def shared_noise(term: Term, layout: Layout) -> float:
     elif a.correlation is not None and b.correlation is not None:
         rows = probe(len(diagonal))
         weight = term.weight.features[rows]
-        overlap = (((a.correlation * b.correlation) @ weight.to(a.correlation)) * weight).sum(1)
+        both = a.correlation * b.correlation
+        if layout.groups is not None:  # pairs within a group are not in the statistic
+            both *= layout.groups[rows, None] != layout.groups[rows]
+        overlap = ((both @ weight.to(both)) * weight).sum(1)
         energy = a.diagonal()[rows] * b.diagonal()[rows]
         share = (energy @ overlap) / diagonal[rows].sum().clamp_min(1e-30)
         total = diagonal.sum() * share * (len(diagonal) - 1) / (len(rows) - 1)
@@ -133,7 +136,7 @@ def shared_noise(term: Term, layout: Layout) -> float:
     return max(0.0, total.item() * _design_effect(a, layout) * _design_effect(b, layout))
 
 
-def shared_bias(a: View, b: View) -> float:
+def shared_bias(a: View, b: View, layout: Layout) -> float:
     """The squared z-score that missed signal could give, if both regressions clearly miss some.
 
     Neighbouring rows share about half of what is missed, hence the factor of 2 on each side.
@@ -141,7 +144,10 @@ def shared_bias(a: View, b: View) -> float:
     first, second = a.unresolved, b.unresolved
     clear = first.value + second.value > 2.3 * math.hypot(first.error, second.error)
     shares = [max(0.0, share.value - share.error / 2) for share in (first, second)]
-    return len(a.features) * 2 * shares[0] * 2 * shares[1] if clear else 0.0
+    if not clear:
+        return 0.0
+    independent_rows = len(a.features) / min(_design_effect(a, layout), _design_effect(b, layout))
+    return independent_rows * 2 * shares[0] * 2 * shares[1]
 
 
 def variance_shortfall(a: View, b: View) -> float:
@@ -165,5 +171,6 @@ def _design_effect(view: View, layout: Layout) -> float:
     """By how much the likeness of a group's rows inflates the variance of their sum."""
     if layout.groups is None:
         return 1.0
-    sums = torch.zeros_like(view.features).index_add_(0, layout.groups, view.features)
+    sums = view.features.new_zeros(int(layout.groups.max()) + 1, view.width)
+    sums.index_add_(0, layout.groups[layout.tested], view.features)
     return max(1.0, (sums.square().sum() / view.features.square().sum()).item())

@@ -36,7 +36,7 @@ def shaped(rows: int, width: int, columns: int, classes: int) -> Sample:
     """A null problem with ``width`` features, given numeric ``columns`` or else ``classes``."""
     rng = np.random.default_rng(0)
     if classes:
-        given = np.arange(rows) % classes
+        given: np.ndarray = np.arange(rows) % classes
         signal = rng.normal(size=classes)[given]
     else:
         given = rng.normal(size=(rows, columns))

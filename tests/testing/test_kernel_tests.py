@@ -154,6 +154,14 @@ def test_signal_that_both_regressions_miss_is_not_called_dependence(normal):
     assert not gcm(a, b, given=c).rejected
 
 
+def test_large_groups_are_not_mistaken_for_a_poor_regression(normal):
+    for _ in range(5):
+        places = torch.arange(4000) // 40
+        c, e, f = normal(3, 100)[:, places]
+        a = c + e + 0.3 * normal(4000)
+        assert kci(a, c + e + f, given=c, groups=places).p_value < 0.005
+
+
 def test_extra_rows_join_the_regressions():
     (a, b, c), more = draw("interaction", 60, False), draw("interaction", 500, False, seed=1)
     extras = {"extra_features": (more[0], more[2]), "extra_nuisance": (more[1], more[2])}
