@@ -1,3 +1,3 @@
 penalty:
   _target_: circe_torch.HSCIC
-weight: 10 # AutoWeight cannot steer a penalty that is never negative
+weight: 1000 # AutoWeight cannot steer a penalty that is never negative
