@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from circe_torch.inputs import Data
 from circe_torch.structure.centred import CentredDistances, require_size
@@ -28,9 +28,15 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
                 f"X has {len(self.distances_.columns)} feature(s) that vary, but dependence needs "
                 "a table with at least 2"
             )
-        validate_data(self, X, skip_check_array=True)
         self.n_features_in_ = self.distances_.schema.width
         return self
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """The training columns' names, if they had names."""
+        if not all(self.distances_.schema.columns):
+            raise AttributeError("the training columns had no names")
+        return np.array(self.distances_.schema.columns, dtype=object)
 
     def transform(self, X: Data) -> np.ndarray:
         """Transform training rows or new ones. No row's result depends on the others in ``X``."""

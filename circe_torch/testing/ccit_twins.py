@@ -105,7 +105,7 @@ def _array(values: Tensor) -> np.ndarray:
 def _smoother(values: Tensor, given: Variable) -> Smoother:
     if has_classes(given):
         return ClassSmoother(given.values, len(given))
-    return KernelSmoother(tune_for_test(given, values, len(given)), given.values, len(given))
+    return KernelSmoother(tune_for_test(given, values, quick=True), given.values, len(given))
 
 
 def _encode(variable: Variable) -> tuple[Tensor, Tensor]:

@@ -10,3 +10,4 @@ study:
   power_trials: 10
   rows: 1000
   tests: [ccit]
+  problems: null # all eleven, and "extreme"

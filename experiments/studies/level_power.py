@@ -1,10 +1,10 @@
 """False rejections and power on the synthetic problems, by size and by problem."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import cycle
 
 import numpy as np
-from numpy.random import Generator
 
 from .charts import bars, curves, panels, where, with_legend
 from .post_nonlinear import post_nonlinear_sample
@@ -35,30 +35,30 @@ def against_rows(
 
 
 def by_problem(
-    seed: int, trials: int, power_trials: int, rows: int, tests: Sequence[str]
+    seed: int,
+    trials: int,
+    power_trials: int,
+    rows: int,
+    tests: Sequence[str],
+    problems: Sequence[str] | None,
 ) -> Findings:
-    """Rejection rates on each problem, and under strong confounding and strong dependence."""
+    """Rejection rates on each problem. "extreme" is strong confounding, or strong dependence."""
     table, named = [], named_tests(tests)
     for hypothesis, count in ("null", trials), ("alternative", power_trials):
-        seeds, dependent = data_seeds(seed, count), hypothesis != "null"
-        for name in PROBLEMS:
-            samples = (draw(name, rows, dependent, own) for own in seeds)
+        for name in problems or [*PROBLEMS, "extreme"]:
+            source = _extreme if name == "extreme" else partial(draw, name)
+            samples = (source(rows, hypothesis != "null", own) for own in data_seeds(seed, count))
             table += rejection_rows(named, samples, hypothesis=hypothesis, problem=name)
-        name, extreme = (
-            ("correlation 0.7", _correlated) if dependent else ("confounded", _confounded)
-        )
-        samples = (extreme(np.random.default_rng(own), rows) for own in seeds)
-        table += rejection_rows(named, samples, hypothesis=hypothesis, problem=name)
     figure, axes = panels(*TITLES.values(), width=5)
     for panel, hypothesis in zip(axes, TITLES, strict=True):
         bars(panel, where(table, hypothesis=hypothesis), "problem")
     return table, {"by_problem": with_legend(figure)}
 
 
-def _confounded(rng: Generator, rows: int) -> Sample:
-    return post_nonlinear_sample(rng, rows, 5, "null", noise=0.1, same_weights=True)
-
-
-def _correlated(rng: Generator, rows: int) -> Sample:
+def _extreme(rows: int, dependent: bool, seed: int) -> Sample:
+    """Near copies of one function of five columns; or a partial correlation of 0.7 given twenty."""
+    rng = np.random.default_rng(seed)
+    if not dependent:
+        return post_nonlinear_sample(rng, rows, 5, "null", noise=0.1, same_weights=True)
     c, (e, f) = rng.normal(size=(rows, 20)), rng.normal(size=(2, rows))
     return Sample(c.sum(1) / 2 + e, c.sum(1) / 2 + 0.7 * e + np.sqrt(0.51) * f, c)

@@ -37,11 +37,11 @@ def test_power_exceeds_the_level():
     assert rates["null"] <= 0.25 < rates["alternative"]
 
 
-def test_every_problem_gets_a_row(monkeypatch):
-    monkeypatch.setattr(level_power, "PROBLEMS", ["square"])
-    rates = table(level_power.by_problem(0, 1, 1, 150, ["gcm"]), "problem").rejected
-    assert list(rates.index) == ["square", "confounded", "square", "correlation 0.7"]
-    assert rates["correlation 0.7"] == 1
+def test_every_problem_gets_a_row():
+    findings = level_power.by_problem(0, 1, 1, 150, ["gcm"], ["square", "extreme"])
+    rates = table(findings, "hypothesis", "problem").rejected
+    assert len(rates) == 4
+    assert rates["alternative", "extreme"] == 1
 
 
 def test_circe_rejects_true_nulls_where_split_kci_does_not():

@@ -107,7 +107,12 @@ def test_kernel_ignores_units_containers_and_constant_columns(form):
     x = two_structures(60)[0]
     original, expected = x.copy(), dependence_kernel(x, form=form)
     with_constant = np.column_stack([x[:, :1], np.ones(60), x[:, 1:]])
-    for same in x * [1e-6, 1, -1e4] + [0, 1e6, 0], with_constant, torch.tensor(x), x.tolist():
+    for same in (
+        x * [1e-6, 1, -1e4] + [0, 1e6, 0],
+        with_constant,
+        torch.tensor(x),
+        dict(zip("abc", x.T, strict=True)),
+    ):
         np.testing.assert_allclose(dependence_kernel(same, form=form), expected, atol=1e-7)
     np.testing.assert_allclose(dependence_kernel(x[:1], x, form=form), expected[:1], atol=1e-10)
     assert np.array_equal(x, original)

@@ -219,6 +219,8 @@ class SequentialTest(Fitted[Stream]):
     def _read(self, features: Data, nuisance: Data, given: Data) -> tuple[Variable, ...]:
         known = self.fitted().schemas if self.is_fitted else (None, None, None)
         x, y = read_more(features, "features", known[0]), read_more(nuisance, "nuisance", known[1])
+        if known[2] and known[2].width and given is None:
+            raise ValueError("given must be passed to every update of a test, or to none")
         classes = read_more(torch.empty(len(x), 0) if given is None else given, "given", known[2])
         for variable in (x, y, classes):
             if len(variable) != len(x):
