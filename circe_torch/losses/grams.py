@@ -1,12 +1,15 @@
 """Gram matrices of a batch, computed a block at a time."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from circe_torch.kernels import Gaussian, Kernel
-from circe_torch.kernels.standard import LOWEST_EXPONENT
+
+_LOG2_E = math.log2(math.e)
+_LOWEST_POWER = -35.0  # a product of three such entries is still clear of the slow denormals
 
 Gram = Callable[[slice, slice], Tensor]
 """Maps row and column ranges to a new tensor, which the caller may overwrite."""
@@ -14,6 +17,8 @@ Gram = Callable[[slice, slice], Tensor]
 
 def inner_products(left: Tensor, right: Tensor) -> Gram:
     """The matrix ``left @ right.T``."""
+    if left.shape[1] == 1:  # broadcasting beats so thin a matrix product
+        return lambda rows, columns: left[rows] * right[columns].T
     return lambda rows, columns: left[rows] @ right[columns].T
 
 
@@ -27,7 +32,7 @@ def kernel_gram(kernel: Kernel, values: Tensor, dtype: torch.dtype) -> Gram:
     if is_plain_gaussian(kernel):
         # Centring first keeps the digits that a large offset would take from float32.
         scaled = (values - values.median(0).values) / lengthscale_of(kernel, values)
-        return gaussian_gram(*augment(scaled.to(dtype)))
+        return gaussian_gram(scaled.to(dtype))
     return lambda rows, columns: kernel.gram(values[rows], values[columns]).to(dtype, copy=True)
 
 
@@ -44,15 +49,21 @@ def lengthscale_of(kernel: Kernel, values: Tensor) -> Tensor | float:
     return lengthscale.to(values) if isinstance(lengthscale, Tensor) else lengthscale
 
 
-def augment(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows [x, −‖x‖²/2, 1] and [x, 1, −‖x‖²/2], whose inner products are −‖xᵢ − xⱼ‖²/2."""
-    norms = x.square().sum(1, keepdim=True).mul_(-0.5)
-    ones = torch.ones_like(norms)
-    return torch.cat([x, norms, ones], 1), torch.cat([x, ones, norms], 1)
+def gaussian_gram(x: Tensor) -> Gram:
+    """exp(−‖xᵢ − xⱼ‖²/2), by way of exp2, which CPUs compute several times faster than exp."""
+    x = x * _LOG2_E**0.5
+    if x.shape[1] == 1:
+        left, right = x * 0.5**0.5, x.T * 0.5**0.5
+    else:
+        norms = x.square().sum(1, keepdim=True).mul_(-0.5)
+        ones = torch.ones_like(norms)
+        left, right = torch.cat([x, norms, ones], 1), torch.cat([x, ones, norms], 1).T
 
+    def block(rows: slice, columns: slice) -> Tensor:
+        if x.shape[1] == 1:
+            exponent = (left[rows] - right[:, columns]).square_().neg_()
+        else:
+            exponent = left[rows] @ right[:, columns]
+        return exponent.clamp_(_LOWEST_POWER, 0).exp2_()
 
-def gaussian_gram(left: Tensor, right: Tensor) -> Gram:
-    """The unit Gaussian kernel, from the two halves of `augment`."""
-    # A product of two such entries must stay clear of float32's slow denormal numbers.
-    lowest = LOWEST_EXPONENT * 0.6
-    return lambda rows, columns: (left[rows] @ right[columns].T).clamp_(lowest, 0).exp_()
+    return block

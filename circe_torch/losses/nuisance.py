@@ -141,7 +141,7 @@ def fit_residuals(
     trend, exact = None, embedding.kernel is not None
     if not exact and (fitted := _fit_trend(embedding, nuisance, given, like and like.trend)):
         trend, nuisance, given = fitted
-    features = embedding.fit_feature_map(nuisance) if exact else _default_features(nuisance)
+    features = embedding.fit_feature_map(nuisance) if exact else _default_features(nuisance, trend)
     mean = _regress(embedding, nuisance, given, features, like and like.mean)
     residuals = _sample_residuals(features, mean, nuisance, given)
     leading = None
@@ -208,14 +208,18 @@ def _regress(
 
 
 def _gains(residuals: Tensor) -> Tensor:
-    spread = torch.where(varying_columns(residuals), centre_and_scale(residuals)[1], 0)
+    robust = torch.where(varying_columns(residuals), centre_and_scale(residuals)[1], 0)
+    spread = robust.maximum(residuals.abs().mean(0) / 2)  # the second sees rare events
     return torch.where(spread > _DETERMINED, 1 / spread, 0)
 
 
-def _default_features(nuisance: Variable) -> FeatureMap:
+def _default_features(nuisance: Variable, trend: Trend | None) -> FeatureMap:
     kernel: Kernel = default_kernel(nuisance)
     if isinstance(kernel, Gaussian) and not nuisance.schema.all_labels:
         kernel = kernel.stretched(_STRETCH)
+        if trend is not None and isinstance(kernel.lengthscale, Tensor):
+            # In a column that is mostly one value, the median distance is the regression's error.
+            kernel = replace(kernel, lengthscale=kernel.lengthscale.clamp_min(1))
     return FeatureMap.fit(kernel, nuisance.values, max_rank=_RANK, tolerance=1e-5)
 
 

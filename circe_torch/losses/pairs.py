@@ -4,23 +4,24 @@ L is symmetric and carries no gradient. So only the upper triangle is visited, i
 that fit the cache, and each strip gives its share of the value and of the gradient at once.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from circe_torch.kernels import Kernel
-from circe_torch.losses.grams import Gram, augment, gaussian_gram, is_plain_gaussian, lengthscale_of
+from circe_torch.losses.grams import Gram, gaussian_gram, is_plain_gaussian, lengthscale_of
 
 KEPT_ROWS = 2048
 """Up to this many rows, L is computed once and kept. Beyond it memory grows linearly."""
 
 Strip = tuple[slice, slice, Tensor]
+Correction = Callable[[slice, slice, Tensor], Tensor]
 
 
 class PairWeights:
-    """The matrix L: zero on its diagonal until `subtract` is called.
+    """The matrix L: zero on its diagonal, unless ``diagonal`` is set.
 
     Args:
         gram: Its entries off the diagonal.
@@ -31,7 +32,7 @@ class PairWeights:
         self.rows = len(like)
         self.diagonal: Tensor | None = None
         self._gram, self._like = gram, like
-        self._correction: tuple[Tensor, Tensor] | None = None
+        self._correction: Correction | None = None
         self._kept = list(self._compute()) if self.rows <= KEPT_ROWS else None
 
     def strips(self) -> Iterable[Strip]:
@@ -40,36 +41,40 @@ class PairWeights:
 
     def times(self, basis: Tensor) -> tuple[Tensor, Tensor]:
         """L @ ``basis`` and the Frobenius norm of L, before any subtraction."""
-        result, squares = torch.zeros_like(basis), []
+        product, squares = _SymmetricProduct(basis), []
         for rows, columns, block in self.strips():
-            _add_symmetric_product(result, rows, columns, block, basis)
+            product.add(rows, columns, block)
             squares.append(_sum_of_squares(block))
-        return result, (2 * torch.stack(squares).sum()).sqrt()
+        return product.result(), (2 * torch.stack(squares).sum()).sqrt()
 
     def subtract(self, left: Tensor, right: Tensor) -> None:
         """Take ``left @ right.T`` and its transpose from the entries off the diagonal."""
-        self._correction = torch.cat([left, right], 1), torch.cat([right, left], 1)
+        first, second = torch.cat([left, right], 1), torch.cat([right, left], 1)
+        self._correct(lambda i, j, block: block.addmm_(first[i], second[j].T, alpha=-1))
+
+    def subtract_effects(self, effects: Tensor) -> None:
+        """Take effectsᵢ + effectsⱼ from the entries off the diagonal."""
+        self._correct(lambda i, j, block: block.sub_(effects[i]).sub_(effects[j].T))
+
+    def _correct(self, correction: Correction) -> None:
+        self._correction = correction
         for strip in self._kept or ():
-            self._correct(*strip)
+            correction(*strip).triu_(1)
 
     def _compute(self) -> Iterator[Strip]:
         for rows in _row_ranges(self.rows, self._like.device):
             columns = slice(rows.start, self.rows)
-            block = self._gram(rows, columns).triu_(1)
-            self._correct(rows, columns, block)
-            yield rows, columns, block
-
-    def _correct(self, rows: slice, columns: slice, block: Tensor) -> None:
-        if self._correction is not None:
-            left, right = self._correction
-            block.addmm_(left[rows], right[columns].T, alpha=-1).triu_(1)
+            block = self._gram(rows, columns)
+            if self._correction is not None:
+                self._correction(rows, columns, block)
+            yield rows, columns, block.triu_(1)
 
 
 def centre(weights: PairWeights, row_sums: Tensor) -> None:
     """Remove L's row and column effects, so that the sum over pairs is an unbiased HSIC."""
     n = weights.rows
     effects = (row_sums - row_sums.sum() / (2 * (n - 1))) / (n - 2)
-    weights.subtract(torch.ones_like(effects), effects)
+    weights.subtract_effects(effects)
 
 
 def project_out(weights: PairWeights, basis: Tensor, product: Tensor) -> None:
@@ -134,19 +139,18 @@ def _gaussian_sum(
     """With P = K∘L and u = x/ℓ, the gradient in u is 2(P − diag(P1))u."""
     lengthscale = lengthscale_of(kernel, x)
     scaled = (x - x.mean(0)) / lengthscale
-    left, right = augment(scaled)
-    gram = gaussian_gram(left, right)
-    basis = left if with_gradient else left[:, -1:]  # the last column holds ones
-    pull = torch.zeros_like(basis)
+    gram, ones = gaussian_gram(scaled), torch.ones_like(x[:, :1])
+    product = _SymmetricProduct(torch.cat([scaled, ones], 1) if with_gradient else ones)
     for rows, columns, block in weights.strips():
         similarities = gram(rows, columns)
         if norm is not None:
             norm.add(rows, columns, similarities)
-        _add_symmetric_product(pull, rows, columns, similarities.mul_(block), basis)
+        product.add(rows, columns, similarities.mul_(block))
+    pull = product.result()
     row_sums = pull[:, -1:]
     if not with_gradient:
         return row_sums.sum(), None
-    return row_sums.sum(), pull[:, :-2].addcmul(row_sums, scaled, value=-1).mul_(2 / lengthscale)
+    return row_sums.sum(), pull[:, :-1].addcmul(row_sums, scaled, value=-1).mul_(2 / lengthscale)
 
 
 def _general_sum(
@@ -187,11 +191,20 @@ def _sum_of_squares(block: Tensor) -> Tensor:
     return flat @ flat
 
 
-def _add_symmetric_product(
-    result: Tensor, rows: slice, columns: slice, block: Tensor, basis: Tensor
-) -> None:
-    result[rows].addmm_(block, basis[columns])
-    result[columns].addmm_(block.T, basis[rows])
+class _SymmetricProduct:
+    """Accumulates (U + Uᵀ) @ ``basis`` from strips of an upper triangle U."""
+
+    def __init__(self, basis: Tensor) -> None:
+        self._basis = basis
+        self._upper: list[Tensor] = []
+        self._lower = basis.new_zeros(basis.shape[::-1])  # transposed, which BLAS likes better
+
+    def add(self, rows: slice, columns: slice, block: Tensor) -> None:
+        self._upper.append(block @ self._basis[columns])
+        self._lower[:, columns].addmm_(self._basis[rows].T, block)
+
+    def result(self) -> Tensor:
+        return torch.cat(self._upper).add_(self._lower.T)
 
 
 def _row_ranges(rows: int, device: torch.device) -> list[slice]:

@@ -49,6 +49,14 @@ def test_a_rare_class_is_not_drowned_out():
     assert rare > common / 12  # unbalanced it would be a thirty-second
 
 
+@pytest.mark.parametrize("make", [CIRCE, GCM])
+def test_a_nuisance_that_is_mostly_zero_is_still_seen(make):
+    c, blur = torch.randn(2, 1000)
+    b = (torch.rand(1000) < 0.03) * (1 + torch.rand(1000))
+    penalty = make().fit(b, given=c)
+    assert z_score(penalty, c + blur + 3 * b, b, c) > 15 > 3 * z_score(penalty, c + blur, b, c)
+
+
 def test_a_nuisance_that_given_determines_leaves_nothing_to_penalise():
     c = torch.randn(500)
     with pytest.warns(UserWarning, match="given determines the nuisance"):
