@@ -103,9 +103,11 @@ class AutoWeight(Fitted[Controller]):
             return loss
         moments = batch.moments
         if moments is not None:
-            if state.multiplier is None or state.multiplier.shape != moments.shape:
-                state = replace(state, multiplier=torch.zeros_like(moments, dtype=torch.float32))
-            push = (state.multiplier * (moments - moments.detach())).sum()  # zero, with a gradient
+            multiplier = state.multiplier
+            if multiplier is None or multiplier.shape != moments.shape:
+                multiplier = torch.zeros_like(moments, dtype=torch.float32)
+                state = replace(state, multiplier=multiplier)
+            push = (multiplier * (moments - moments.detach())).sum()  # zero, with a gradient
             loss = loss.add(push.to(loss.dtype), alpha=2)
         with torch.no_grad():
             self._fitted = self._advance(state, batch)  # on the same device, so not via `store`

@@ -66,17 +66,18 @@ class Penalty(Fitted[PenaltyFit], ABC):
             nuisance: (m, ...) values of what the features must not depend on.
             given: (m, ...) values of what is controlled for. None asks for plain independence.
         """
-        return self._fit_and_store(*read_aligned(MIN_ROWS, nuisance=nuisance, given=given), None)
+        b, c = read_aligned(MIN_ROWS, nuisance=nuisance, given=given)
+        return self._fit_and_store(b, c, None)
 
     @torch.no_grad()
     def refit(self, nuisance: Data, *, given: Data = None) -> Self:
         """Fit again without a search: for kernels on learned features, which drift in training."""
         old = self.fitted()
-        b, c = old.schema.encode(nuisance), old.given_schema.encode(given, len(nuisance))
-        variables = read_aligned(MIN_ROWS, nuisance=b, given=c)
-        schemas = old.schema, old.given_schema
-        b_again, c_again = (Variable(v.values, s) for v, s in zip(variables, schemas, strict=True))
-        return self._fit_and_store(b_again, c_again, self.fitted(b_again.values.device))
+        encoded = old.schema.encode(nuisance)
+        encoded_given = old.given_schema.encode(given, len(encoded))
+        b, c = read_aligned(MIN_ROWS, nuisance=encoded, given=encoded_given)
+        b, c = Variable(b.values, old.schema), Variable(c.values, old.given_schema)
+        return self._fit_and_store(b, c, self.fitted(b.values.device))
 
     def forward(self, features: Data, nuisance: Data, *, given: Data = None) -> Tensor:
         """The penalty on a batch: a scalar, differentiable in ``features``.

@@ -139,10 +139,11 @@ def fit_residuals(
     The regressions of ``like`` lend their kernels and ridges, which spares the search.
     """
     trend, exact = None, embedding.kernel is not None
-    if not exact and (fitted := _fit_trend(embedding, nuisance, given, like and like.trend)):
+    earlier_trend = like.trend if like else None
+    if not exact and (fitted := _fit_trend(embedding, nuisance, given, earlier_trend)):
         trend, nuisance, given = fitted
     features = embedding.fit_feature_map(nuisance) if exact else _default_features(nuisance, trend)
-    mean = _regress(embedding, nuisance, given, features, like and like.mean)
+    mean = _regress(embedding, nuisance, given, features, like.mean if like else None)
     residuals = _sample_residuals(features, mean, nuisance, given)
     leading = None
     if features.rank <= _WHITENED_RANK or not isinstance(features.kernel, Delta):
@@ -162,7 +163,7 @@ def fit_linear_residuals(
     if nuisance.is_constant:  # one label, whose residual is zero
         labelled = replace(nuisance.schema, labels=(0,))
         columns = Columns.fit(Variable(nuisance.values, labelled), scaled)
-    mean = _regress(embedding, nuisance, given, columns, like and like.mean)
+    mean = _regress(embedding, nuisance, given, columns, like.mean if like else None)
     leading = None
     if scaled and len(columns.numbers) + len(columns.labels) <= _WHITENED_RANK:
         gains = _gains(_sample_residuals(columns, mean, nuisance, given))
@@ -177,7 +178,7 @@ def _fit_trend(
     columns = Columns.fit(nuisance, indicators=False)
     if not len(columns.numbers) or given.is_constant:
         return None
-    mean = _regress(embedding, nuisance, given, columns, like and like.mean)
+    mean = _regress(embedding, nuisance, given, columns, like.mean if like else None)
     if not has_classes(given):
         rows = spread_rows(len(given), _REFINING_ROWS)
         nuisance, given = nuisance[rows], given[rows]
@@ -185,7 +186,7 @@ def _fit_trend(
     gains = _gains(residuals)
     residuals *= gains
     sizes = Variable(residuals.abs().clamp_max(FENCE), nuisance.schema)
-    spread = _regress(embedding, sizes, given, torch.clone, like and like.spread)
+    spread = _regress(embedding, sizes, given, torch.clone, like.spread if like else None)
     residuals /= _in_chunks(spread, given.values).clamp_min(_LEAST_SPREAD)
     detrended = replace(nuisance, values=nuisance.values.index_copy(1, columns.numbers, residuals))
     return Trend(columns, mean, gains, spread), detrended, given

@@ -68,7 +68,7 @@ class ResidualPenalty(Penalty):
     def _fit(
         self, nuisance: Variable, given: Variable, like: PenaltyFit | None
     ) -> tuple[NuisanceFit, object]:
-        ridge, earlier = self.ridge, like and like.nuisance.residuals
+        ridge, earlier = self.ridge, like.nuisance.residuals if like else None
         if like and not isinstance(self.given_kernel, Stationary | list | None):
             # Such a kernel may hold a network, so it is fitted afresh and only the ridge is kept.
             ridge, earlier = self.ridge_ or None, None

@@ -31,6 +31,11 @@ def automatic(tolerance: float, network: nn.Module, task: Task, steps: int) -> N
     train(network, task, fitted(AutoWeight(CIRCE(), tolerance=tolerance), task), steps)
 
 
+def on_probabilities(network: nn.Module, task: Task, steps: int) -> None:
+    penalty = fitted(AutoWeight(CIRCE()), task)
+    train(network, task, lambda logits, *labels: penalty(logits.sigmoid(), *labels), steps)
+
+
 def fixed(weight: float, network: nn.Module, task: Task, steps: int) -> None:
     train(network, task, fitted(CIRCE(), task, weight), steps)
 
@@ -86,14 +91,15 @@ def sweep(label: str, method: Callable[..., None], values: Sequence[float]) -> d
 
 
 def methods(data: str) -> dict[str, Method]:
-    common = {"plain": plain, "`AutoWeight(CIRCE())`": partial(automatic, 0.0)}
+    common: dict[str, Method] = {"plain": plain, "`AutoWeight(CIRCE())`": partial(automatic, 0.0)}
     if data == "adult":
         return {
             **common,
-            **sweep("the same, tolerance", automatic, [0.02, 0.05]),
-            **sweep("CIRCE, weight", fixed, [0.3, 1, 3, 10]),
-            **sweep("fairret, weight", fairret, [0.03, 0.1, 0.3, 1]),
-            **sweep("fairlearn, alpha", fairlearn, [0.1, 0.3, 1, 3]),
+            **sweep("the same, tolerance", automatic, [0.03]),
+            "the default, on probabilities": on_probabilities,
+            **sweep("CIRCE, weight", fixed, [1, 3, 10]),
+            **sweep("fairret, weight", fairret, [0.03, 0.1, 0.3]),
+            **sweep("fairlearn, alpha", fairlearn, [0.3, 1, 3]),
         }
     return {
         **common,
