@@ -1,5 +1,7 @@
 """The studies' figures: rows of a table drawn as curves or as grouped bars."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -52,20 +54,20 @@ def bars(axes: Axes, rows: list[Row], x: str, y: str = "rejected", by: str = "te
         axes.bar(centres, own[y], width, label=name)
         if y == "rejected":
             axes.vlines(centres, *_intervals(own), color="black", linewidth=0.8)
-    slant = {"rotation": 40, "ha": "right"} if len(places) > 5 else {}
+    slant: dict[str, Any] = {"rotation": 40, "ha": "right"} if len(places) > 5 else {}
     axes.set_xticks(list(places.values()), list(places), **slant)
     _label(axes, "", y)
 
 
 def with_legend(figure: Figure) -> Figure:
     """Add one legend for all the panels."""
-    entries = {}
+    entries: dict[str, Any] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
     columns = min(len(entries), int(figure.get_figwidth() / 2))
     figure.legend(
-        entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False
+        entries.values(), list(entries), loc="outside lower center", ncols=columns, frameon=False
     )
     return figure
 

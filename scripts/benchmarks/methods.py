@@ -5,7 +5,7 @@ The published recipes are written out plainly here as baselines. dcor needs the 
 
 import io
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import combinations_with_replacement
 
@@ -84,7 +84,7 @@ def comparisons() -> Iterator[list[str]]:
     x, y = np.cos(z.mean(1) * 4 + 0.5 * columns[:2])
     a, b = normal(2, 4000)
     dcor_matrix(table[:50])  # compiles
-    jobs = {
+    jobs: dict[tuple[str, str], tuple[Callable[[], object], Callable[[], object]]] = {
         ("`ccit`, 1,000 rows, 20 given columns", "the published search, same library"): (
             partial(ccit, x, y, given=z),
             partial(tuned_classifier_fits, x, y, z),

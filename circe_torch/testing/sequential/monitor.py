@@ -90,9 +90,12 @@ class SequentialTest(Fitted[Stream]):
             raise ValueError(f"payoff {payoff!r} is fair only for pairs: batch_size must be 2")
         _check_kernel("feature_kernel", feature_kernel, payoff)
         _check_kernel("nuisance_kernel", nuisance_kernel, payoff)
-        self.alpha, self.payoff, self.bet = float(alpha), payoff, bet
-        self.batch_size = int(batch_size)
-        self.feature_kernel, self.nuisance_kernel = feature_kernel, nuisance_kernel
+        self.alpha: float = float(alpha)
+        self.payoff: str = payoff
+        self.bet: str = bet
+        self.batch_size: int = int(batch_size)
+        self.feature_kernel: Kernel | None = feature_kernel
+        self.nuisance_kernel: Kernel | None = nuisance_kernel
 
     @torch.no_grad()
     def update(self, features: Data, nuisance: Data, *, given: Data = None) -> Self:
@@ -233,7 +236,8 @@ class SequentialTest(Fitted[Stream]):
     def _play(self, stream: Stream, rows: Tensor, classes: Variable) -> Stream:
         fit_kernels = partial(self._fit_kernels, stream.schemas)
         rules = Rules(self.payoff, self.batch_size, stream.schemas[0].width, fit_kernels)
-        members, lanes, rounds = rows_by_class(classes), dict(stream.lanes), []
+        members, lanes = rows_by_class(classes), dict(stream.lanes)
+        rounds: list[tuple[int, float]] = []
         if len(lanes) + sum(label not in lanes for label in members) > MAX_CLASSES:
             raise ValueError(f"given has more than {MAX_CLASSES:,} classes: is it an identifier?")
         for label, positions in members.items():
