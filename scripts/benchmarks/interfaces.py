@@ -11,10 +11,10 @@ from pathlib import Path
 
 import lightning
 import torch
+from circe_torch.experiments.models import mlp
 from measure import duration, print_table, seconds
 
 from circe_torch import CIRCE, GCM, HSIC, KCI, AutoWeight, DomainShiftModule
-from circe_torch.experiments.models import mlp
 
 STEPS = 100
 IMPORT = "import time, torch; start = time.perf_counter(); {}; print(time.perf_counter() - start)"
