@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Generic, TypeVar, dataclass_transform
 
 import torch
@@ -85,8 +85,11 @@ class Fitted(nn.Module, Generic[T]):
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Fit or test with no gradients and no autocast, whatever loop the caller is in."""
+    """Fit or test with no gradients, autocast or default device, whatever the caller has set."""
+    # Random draws are made on the CPU. Setting a device slows every call, so only if need be.
+    on_cpu = torch.get_default_device().type == "cpu"
     with (
+        nullcontext() if on_cpu else torch.device("cpu"),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
         torch.autocast("cuda", enabled=False),

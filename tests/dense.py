@@ -13,7 +13,7 @@ def off_diagonal(matrix):
 
 
 def ridge_inverse(gram, ridge):
-    return torch.linalg.inv(gram + ridge * torch.eye(len(gram), dtype=gram.dtype))
+    return torch.linalg.inv(gram + ridge * torch.eye(len(gram)).to(gram))
 
 
 class Embedding:

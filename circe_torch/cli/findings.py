@@ -15,6 +15,7 @@ from circe_torch.cli.gaps import Gaps, measure_gaps
 from circe_torch.cli.question import Question
 from circe_torch.inputs import Data, Variable, as_numbers, read
 from circe_torch.sampling import seeded
+from circe_torch.testing.question import enough_draws
 from circe_torch.testing.result import IndependenceResult, check_alpha
 
 MAX_SEPARATE = 20
@@ -104,12 +105,10 @@ def investigate(question: Question, method: str, alpha: float, seed: int) -> Fin
                 raise ValueError(f"--test {method} takes no --{role}")
             options[role] = read_columns(question, role)
     if "draws" in parameters:
-        # A p-value is at least 1 / (draws + 1), and must stay below alpha once it is corrected.
-        needed = math.ceil(5 * len(subsets) / alpha) - 1
-        if needed > _MAX_DRAWS:
+        options["draws"] = enough_draws(alpha / len(subsets))  # the level once it is corrected
+        if options["draws"] > _MAX_DRAWS:
             smallest = 5 * len(subsets) / (_MAX_DRAWS + 1)
             raise ValueError(f"--alpha must be at least {smallest:g} for this test, got {alpha:g}")
-        options["draws"] = max(parameters["draws"].default, needed)
 
     features = read_columns(question, "features")
     with testing.RegressionCache(_CACHE_BYTES).active():  # the features are regressed only once

@@ -164,6 +164,9 @@ class Custom(Kernel):
             )
         return gram.to(x.dtype)
 
+    def __repr__(self) -> str:
+        return f"Custom({getattr(self.function, '__name__', type(self.function).__name__)})"
+
 
 @record
 class OnFeatures(Kernel):

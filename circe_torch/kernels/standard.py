@@ -31,6 +31,11 @@ def decay(x: Tensor, rate: float = 1.0) -> Tensor:
     return (x * (-rate / math.log(2))).clamp_min(LOWEST_EXPONENT / math.log(2)).exp2()
 
 
+def _beside(x: Tensor, parameter: Tensor) -> Tensor:
+    """A kernel that the user made is on the CPU. Copying from there need not wait for a GPU."""
+    return parameter.to(x, non_blocking=parameter.is_cpu)
+
+
 @record
 class Stationary(Kernel):
     """A kernel that falls with the distance between rows, measured in lengthscales.
@@ -71,7 +76,7 @@ class Stationary(Kernel):
 
     def distances(self, x: Tensor, y: Tensor) -> Tensor:
         """Squared distances in lengthscales (for `Laplace`, city-block distances)."""
-        lengthscale = self._lengthscale_for(x)
+        lengthscale = self.lengthscale_for(x)
         centre = y.detach().mean(0) if self.centre is None else self.centre.to(x)
         u, v = (x - centre) / lengthscale, (y - centre) / lengthscale
         if self.centre is not None and x.shape[1] > 1:
@@ -88,7 +93,7 @@ class Stationary(Kernel):
 
     def fit(self, values: Tensor) -> Self:
         if self.lengthscale is not None:
-            self._lengthscale_for(values)
+            self.lengthscale_for(values)
             return self
         centre, scale = centre_and_scale(values.detach())
         scale[list(self.labels)] = 1
@@ -114,7 +119,8 @@ class Stationary(Kernel):
     def _length(self, distance: float) -> float:
         return math.sqrt(distance)
 
-    def _lengthscale_for(self, x: Tensor) -> Tensor | float:
+    def lengthscale_for(self, x: Tensor) -> Tensor | float:
+        """The lengthscale, ready to divide the rows ``x``."""
         if isinstance(self.lengthscale, float):
             return self.lengthscale
         assert isinstance(self.lengthscale, Tensor)
@@ -122,7 +128,7 @@ class Stationary(Kernel):
             raise ValueError(
                 f"{self} has {len(self.lengthscale)} lengthscales for {x.shape[1]} columns"
             )
-        return self.lengthscale.to(x)
+        return _beside(x, self.lengthscale)
 
     def __repr__(self) -> str:
         shown = "" if self.lengthscale is None else format_numbers(self.lengthscale)
@@ -201,7 +207,7 @@ class Linear(Kernel):
             return x
         if isinstance(self.lengthscale, int | float):
             return x / self.lengthscale
-        return x / torch.as_tensor(self.lengthscale, dtype=x.dtype, device=x.device)
+        return x / _beside(x, torch.as_tensor(self.lengthscale, dtype=x.dtype))
 
     def gram(self, x: Tensor, y: Tensor) -> Tensor:
         return self.features(x) @ self.features(y).T

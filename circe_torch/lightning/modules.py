@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from circe_torch import metrics
 from circe_torch.batches import (
+    OUTPUT,
     Batch,
     Layers,
     find_layer,
@@ -27,7 +28,7 @@ from circe_torch.lightning.loaders import name_loaders
 from circe_torch.lightning.precision import keep_labels_exact
 from circe_torch.lightning.randomness import get_random_state, set_random_state
 from circe_torch.lightning.sampling import sample_labels
-from circe_torch.lightning.tasks import TASKS
+from circe_torch.lightning.tasks import TASKS, widen
 from circe_torch.losses import CIRCE, AutoWeight
 
 _RANDOM_STATES = "random_states"
@@ -38,7 +39,7 @@ class PenalizedModule(LightningModule):
 
     The base of `FairnessModule` and `DomainShiftModule`, which differ in what they measure.
     Batches are tuples `(inputs, target, nuisance)` or dicts with those keys. Subclasses may
-    override `training_loss`, `task_losses`, `measure` and `configure_optimizers`.
+    override `training_loss`, `task_losses`, `penalized`, `measure` and `configure_optimizers`.
 
     Args:
         network: Maps a batch's inputs to predicted values or logits.
@@ -113,6 +114,7 @@ class PenalizedModule(LightningModule):
         logs = {"task_loss": loss}
         if weight := self.hparams["weight"]:
             adaptive = getattr(self.penalty, "weight", 1.0)  # read first: the call adapts it
+            features = self.penalized(features)
             term = self.penalty(
                 features if len(features) > 1 else next(iter(features.values())),
                 batch.nuisance,
@@ -122,6 +124,10 @@ class PenalizedModule(LightningModule):
             logs |= {"penalty": term / adaptive, "weight": weight * adaptive}
         self.log_training(logs)
         return loss
+
+    def penalized(self, features: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What the penalty sees of the chosen layers' features."""
+        return features
 
     def log_training(self, values: dict[str, Any], prog_bar: bool = False) -> None:
         """Log under `train/`, on the steps that loggers write and on an epoch's or run's last.
@@ -247,6 +253,9 @@ class DomainShiftModule(PenalizedModule):
 class FairnessModule(PenalizedModule):
     """Trains a network whose output tells nothing of a sensitive attribute, given the outcome.
 
+    A binary classifier's output is penalised as a probability, which stretches the scores near
+    the threshold, where decisions are made.
+
     Logs what `DomainShiftModule` does; for classifiers also `odds_gap` and `parity_gap`; and for
     regression and binary tasks `nuisance_r2`. The arguments are those of `PenalizedModule`.
 
@@ -255,6 +264,11 @@ class FairnessModule(PenalizedModule):
         >>> module.given(torch.tensor([0, 1])) is None  # demographic parity ignores the outcome
         True
     """
+
+    def penalized(self, features: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.hparams["task"] != "binary" or OUTPUT not in features:
+            return features
+        return features | {OUTPUT: widen(features[OUTPUT]).sigmoid()}
 
     def measure(self, rows: dict[str, Any]) -> dict[str, float]:
         predictions, target, nuisance = rows["predictions"], rows["target"], rows["nuisance"]

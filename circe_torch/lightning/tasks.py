@@ -26,7 +26,7 @@ class Task(ABC):
 
     def scores(self, output: Tensor) -> Tensor | None:
         """The output as (n, d) numbers, where it is narrow enough to keep for a whole epoch."""
-        return _widen(output).reshape(len(output), -1)
+        return widen(output).reshape(len(output), -1)
 
     def errors(self, predictions: Tensor, target: Tensor) -> Tensor:
         """Each row's squared error, or 1 where its class is wrong."""
@@ -58,7 +58,7 @@ class Regression(Task):
         return (output - target.reshape(output.shape).to(output.dtype)).square().mean(1)
 
     def predictions(self, output: Tensor) -> Tensor:
-        return _widen(output).reshape(len(output), -1)
+        return widen(output).reshape(len(output), -1)
 
 
 class Binary(Task):
@@ -71,7 +71,7 @@ class Binary(Task):
         _check(
             fits, "one logit and one target per row (task='multiclass' takes more)", output, target
         )
-        logits = _widen(output).flatten()
+        logits = widen(output).flatten()
         target = target.flatten().to(logits.dtype)
         return F.binary_cross_entropy_with_logits(logits, target, reduction="none")
 
@@ -93,7 +93,7 @@ class Multiclass(Task):
     def losses(self, output: Tensor, target: Tensor) -> Tensor:
         fits = output.ndim == 2 and output.shape[1] > 1 and target.numel() == len(output)
         _check(fits, "a logit per class and one class index per row", output, target)
-        return F.cross_entropy(_widen(output), target.flatten().long(), reduction="none")
+        return F.cross_entropy(widen(output), target.flatten().long(), reduction="none")
 
     def predictions(self, output: Tensor) -> Tensor:
         return output.argmax(1)
@@ -109,7 +109,8 @@ TASKS: dict[str, Task] = {
 }
 
 
-def _widen(output: Tensor) -> Tensor:
+def widen(output: Tensor) -> Tensor:
+    """The output in float32, if it is in half precision."""
     return output.to(torch.promote_types(output.dtype, torch.float32))
 
 

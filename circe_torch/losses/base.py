@@ -12,7 +12,7 @@ from circe_torch.inputs import Data, Schema, Variable, read_aligned
 from circe_torch.kernels import Gaussian, Kernel
 from circe_torch.losses.distributed import gather_rows, world_size
 from circe_torch.losses.features import LENGTHSCALE, read_layers, working_dtype
-from circe_torch.state import Fitted, record, widest_float
+from circe_torch.state import Fitted, full_precision, record, widest_float
 
 MIN_ROWS = 4
 """The unbiased estimators need this many rows. A smaller batch has a penalty of zero."""
@@ -58,7 +58,7 @@ class Penalty(Fitted[PenaltyFit], ABC):
         self.feature_kernel = None if unset else feature_kernel
         self.normalize = normalize
 
-    @torch.no_grad()
+    @full_precision()
     def fit(self, nuisance: Data, *, given: Data = None) -> Self:
         """Learn how the nuisance relates to ``given``, from the training set or a sample of it.
 
@@ -69,7 +69,7 @@ class Penalty(Fitted[PenaltyFit], ABC):
         b, c = read_aligned(MIN_ROWS, nuisance=nuisance, given=given)
         return self._fit_and_store(b, c, None)
 
-    @torch.no_grad()
+    @full_precision()
     def refit(self, nuisance: Data, *, given: Data = None) -> Self:
         """Fit again without a search: for kernels on learned features, which drift in training."""
         old = self.fitted()

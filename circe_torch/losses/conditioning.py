@@ -41,7 +41,7 @@ class GivenRows(Protocol):
 
 @record
 class Classes:
-    """Class labels. Two rows weigh ``shared``, plus the class's squared scale ifwithin it."""
+    """Class labels. Two rows weigh ``shared``, plus the class's squared scale if within it."""
 
     pivots: Tensor
     scales: Tensor  # for each class, then 0 for labels that were never seen

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -31,22 +32,14 @@ def kernel_gram(kernel: Kernel, values: Tensor, dtype: torch.dtype) -> Gram:
     """The kernel's Gram matrix on ``values``, in ``dtype``."""
     if is_plain_gaussian(kernel):
         # Centring first keeps the digits that a large offset would take from float32.
-        scaled = (values - values.median(0).values) / lengthscale_of(kernel, values)
+        scaled = (values - values.median(0).values) / kernel.lengthscale_for(values)
         return gaussian_gram(scaled.to(dtype))
     return lambda rows, columns: kernel.gram(values[rows], values[columns]).to(dtype, copy=True)
 
 
-def is_plain_gaussian(kernel: Kernel) -> bool:
+def is_plain_gaussian(kernel: Kernel) -> TypeGuard[Gaussian]:
     """Whether ``kernel`` is a Gaussian on numbers alone, which has a faster form."""
     return type(kernel) is Gaussian and not kernel.labels
-
-
-def lengthscale_of(kernel: Kernel, values: Tensor) -> Tensor | float:
-    """A fitted Gaussian's lengthscale, ready to divide ``values``."""
-    assert isinstance(kernel, Gaussian)
-    lengthscale = kernel.lengthscale
-    assert isinstance(lengthscale, Tensor | float)
-    return lengthscale.to(values) if isinstance(lengthscale, Tensor) else lengthscale
 
 
 def gaussian_gram(x: Tensor) -> Gram:

@@ -15,7 +15,7 @@ from circe_torch.losses.features import standardise
 from circe_torch.losses.grams import inner_products, kernel_gram, product
 from circe_torch.losses.pairs import PairWeights, pair_sum
 from circe_torch.sampling import chunks
-from circe_torch.state import move
+from circe_torch.state import full_precision, move
 
 
 class HSCIC(Penalty):
@@ -71,7 +71,7 @@ class HSCIC(Penalty):
         if self.is_fitted or world_size() > 1:
             return self.fitted(device)
         b, c = read_aligned(nuisance=nuisance, given=given)
-        with torch.no_grad():
+        with full_precision():
             return move(PenaltyFit(b.schema, c.schema, *self._fit(b, c, None)), device)
 
     def _measure(

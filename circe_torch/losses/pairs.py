@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from circe_torch.kernels import Kernel
-from circe_torch.losses.grams import Gram, gaussian_gram, is_plain_gaussian, lengthscale_of
+from circe_torch.kernels import Gaussian, Kernel
+from circe_torch.losses.grams import Gram, gaussian_gram, is_plain_gaussian
 
 KEPT_ROWS = 2048
 """Up to this many rows, L is computed once and kept. Beyond it memory grows linearly."""
@@ -94,8 +94,10 @@ class PairSum(NamedTuple):
 def pair_sum(x: Tensor, kernel: Kernel, weights: PairWeights, with_norm: bool) -> PairSum:
     """Sum the kernel on the rows of ``x`` against L. The total is differentiable in ``x``."""
     norm = _CentredNorm(x) if with_norm else None
-    accumulate = _gaussian_sum if is_plain_gaussian(kernel) else _general_sum
-    total, gradient = accumulate(x.detach(), kernel, weights, norm, x.requires_grad)
+    if is_plain_gaussian(kernel):
+        total, gradient = _gaussian_sum(x.detach(), kernel, weights, norm, x.requires_grad)
+    else:
+        total, gradient = _general_sum(x.detach(), kernel, weights, norm, x.requires_grad)
     if gradient is not None:
         total = _WithGradient.apply(x, total, gradient)
     if weights.diagonal is not None:
@@ -134,10 +136,14 @@ class _CentredNorm:
 
 
 def _gaussian_sum(
-    x: Tensor, kernel: Kernel, weights: PairWeights, norm: _CentredNorm | None, with_gradient: bool
+    x: Tensor,
+    kernel: Gaussian,
+    weights: PairWeights,
+    norm: _CentredNorm | None,
+    with_gradient: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """With P = K∘L and u = x/ℓ, the gradient in u is 2(P − diag(P1))u."""
-    lengthscale = lengthscale_of(kernel, x)
+    lengthscale = kernel.lengthscale_for(x)
     scaled = (x - x.mean(0)) / lengthscale
     gram, ones = gaussian_gram(scaled), torch.ones_like(x[:, :1])
     product = _SymmetricProduct(torch.cat([scaled, ones], 1) if with_gradient else ones)

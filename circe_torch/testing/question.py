@@ -47,8 +47,7 @@ class Question:
         check_alpha(alpha)
         if not isinstance(seed, numbers.Integral):
             raise ValueError(f"seed must be an integer, got {seed!r}")
-        if draws is None:  # enough that the smallest p-value is well below alpha
-            draws = max(999, round(5 / alpha) - 1)
+        draws = enough_draws(alpha) if draws is None else draws
         if not isinstance(draws, numbers.Integral) or not 1 <= draws <= MAX_DRAWS:
             raise ValueError(f"draws must be an integer from 1 to {MAX_DRAWS:,}, got {draws!r}")
         variables = read_variables(features, nuisance, given)
@@ -107,6 +106,11 @@ class Question:
             **found,
             **describe_variables(self.features.schema, self.nuisance.schema, self.given.schema),
         )
+
+
+def enough_draws(alpha: float) -> int:
+    """So many draws that the smallest p-value is well below ``alpha``."""
+    return max(999, round(5 / alpha) - 1)
 
 
 def progress(steps: Iterable[T], description: str, long: bool = True) -> Iterable[T]:

@@ -1,6 +1,6 @@
 """Accuracy against fairness on Adult and on Communities and Crime, beside fairret and fairlearn.
 
-    python scripts/benchmarks/fairness.py adult|communities [--seeds 0 1 2]
+    python scripts/benchmarks/fairness.py adult|communities [--seeds 0 1 2 3 4]
 
 Every method trains the same 64-unit network for the same number of steps, with Adam at 1e-3.
 """
@@ -13,7 +13,7 @@ import torch
 from circe_torch.experiments.data.fairness import adult, communities
 from circe_torch.experiments.data.task import Task
 from circe_torch.experiments.models import mlp
-from loop import LEARNING_RATE, error, fitted, predict, train
+from loop import LEARNING_RATE, Regulariser, error, fitted, predict, train
 from measure import print_table
 from torch import Tensor, nn
 
@@ -27,17 +27,24 @@ def plain(network: nn.Module, task: Task, steps: int) -> None:
     train(network, task, None, steps)
 
 
+def penalised(penalty: nn.Module, task: Task, weight: float = 1.0) -> Regulariser:
+    """Like the peers, and like `FairnessModule`, it sees a classifier's probabilities."""
+    regulariser = fitted(penalty, task, weight)
+    if task.kind != "binary":
+        return regulariser
+    return lambda logits, *labels: regulariser(logits.sigmoid(), *labels)
+
+
 def automatic(tolerance: float, network: nn.Module, task: Task, steps: int) -> None:
-    train(network, task, fitted(AutoWeight(CIRCE(), tolerance=tolerance), task), steps)
+    train(network, task, penalised(AutoWeight(CIRCE(), tolerance=tolerance), task), steps)
 
 
-def on_probabilities(network: nn.Module, task: Task, steps: int) -> None:
-    penalty = fitted(AutoWeight(CIRCE()), task)
-    train(network, task, lambda logits, *labels: penalty(logits.sigmoid(), *labels), steps)
+def on_logits(network: nn.Module, task: Task, steps: int) -> None:
+    train(network, task, fitted(AutoWeight(CIRCE()), task), steps)
 
 
 def fixed(weight: float, network: nn.Module, task: Task, steps: int) -> None:
-    train(network, task, fitted(CIRCE(), task, weight), steps)
+    train(network, task, penalised(CIRCE(), task, weight), steps)
 
 
 def fairret(weight: float, network: nn.Module, task: Task, steps: int) -> None:
@@ -95,11 +102,11 @@ def methods(data: str) -> dict[str, Method]:
     if data == "adult":
         return {
             **common,
-            **sweep("the same, tolerance", automatic, [0.03]),
-            "the default, on probabilities": on_probabilities,
-            **sweep("CIRCE, weight", fixed, [1, 3, 10]),
-            **sweep("fairret, weight", fairret, [0.03, 0.1, 0.3]),
-            **sweep("fairlearn, alpha", fairlearn, [0.3, 1, 3]),
+            **sweep("the same, tolerance", automatic, [0.02, 0.05, 0.1]),
+            "the default, on logits": on_logits,
+            **sweep("CIRCE, weight", fixed, [0.3, 1, 3, 10, 30]),
+            **sweep("fairret, weight", fairret, [0.03, 0.1, 0.3, 1, 3]),
+            **sweep("fairlearn, alpha", fairlearn, [0.1, 0.3, 1, 3]),
         }
     return {
         **common,
@@ -131,7 +138,7 @@ def results(data: str, seeds: Sequence[int]) -> Iterator[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", choices=BENCHMARKS)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=list(range(5)))
     arguments = parser.parse_args()
     header = ["method", *BENCHMARKS[arguments.data][3]]
     print_table(header, results(arguments.data, arguments.seeds))

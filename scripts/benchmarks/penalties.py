@@ -64,9 +64,8 @@ def fit(make: Callable[[], nn.Module], b: Tensor, c: Tensor) -> nn.Module:
     return make().fit(b, given=c)  # type: ignore[operator]
 
 
-def dense_circe(embedding: dense.Embedding, rows: int, x: Tensor) -> Tensor:
-    weights = embedding.pair_weights(embedding.nuisance[:rows], embedding.given[:rows])
-    return dense.unbiased_hsic(dense.gaussian(x, x, 8.0), weights)
+def dense_circe(embedding: dense.Embedding, b: Tensor, c: Tensor, x: Tensor) -> Tensor:
+    return dense.unbiased_hsic(dense.gaussian(x, x, 8.0), embedding.pair_weights(b, c))
 
 
 def compared(job: str, theirs: float, ours: float) -> Row:
@@ -76,7 +75,8 @@ def compared(job: str, theirs: float, ours: float) -> Row:
 def against_dense() -> Iterator[Row]:
     for fit_rows, rows in ((5898, 1024), (1000, 256)):
         b, c = draw(fit_rows)
-        baseline = step_time(partial(dense_circe, dense.Embedding(b, c, 1, 1, 0.1), rows), rows, 64)
+        embedding = dense.Embedding(b, c, 1, 1, 0.1)
+        baseline = step_time(partial(dense_circe, embedding, b[:rows], c[:rows]), rows, 64)
         for name, make in (("the paper's settings", paper_circe), ("defaults", CIRCE)):
             ours = step_time(on_batch(fit(make, b, c), b, c, rows), rows, 64)
             job = f"CIRCE step, {name}: {fit_rows:,} fitting rows, batch {rows:,}, 64 features"
@@ -84,7 +84,7 @@ def against_dense() -> Iterator[Row]:
 
     b, c = (x.double() for x in draw(2000))
     scales, ridges = (0.5, 1.0, 2.0, 4.0), (1e-3, 1e-2, 0.1, 1.0, 10.0)
-    embedding = ConditionalMeanEmbedding(Gaussian(1.0), [Gaussian(s) for s in scales], ridges)
+    search = ConditionalMeanEmbedding(Gaussian(1.0), [Gaussian(s) for s in scales], ridges)
 
     def dense_search() -> None:
         for scale in scales:
@@ -92,7 +92,7 @@ def against_dense() -> Iterator[Row]:
                 dense.Embedding(b.float(), c.float(), 1.0, scale, ridge).leave_one_out_error()
 
     job = "leave-one-out search: 4 lengthscales × 5 ridges, 2,000 rows"
-    yield compared(job, seconds(dense_search), seconds(lambda: embedding.fit(b, given=c)))
+    yield compared(job, seconds(dense_search), seconds(lambda: search.fit(b, given=c)))
 
 
 def bare_products(rows: int, width: int, ranks: tuple[int, ...]) -> float:

@@ -107,7 +107,7 @@ def test_sequential_stopping_time_is_the_published_one():
 
 
 def test_sequential_finds_the_sphere_and_leaves_nulls_alone():
-    assert table(sequential.spherical(0, 2, 3000, [3], ["hsic"]), "test").rejected.all()
+    assert table(sequential.spherical(0, 2, 3000, [3], ["hsic"]), "payoff").rejected.all()
     assert table(sequential.false_alarms(0, 2, 600), "test").rejected.mean() <= 0.2
 
 

@@ -266,3 +266,22 @@ def test_bad_settings_are_refused_at_once(options, message):
 def test_a_task_that_does_not_fit_the_data_is_an_error(task, outputs, data, message):
     with pytest.raises(ValueError, match=message):
         trainer().fit(FairnessModule(network(outputs), task=task), shortcut_loader(data))
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "squashed"),
+    [
+        (FairnessModule, "binary", True),
+        (FairnessModule, "regression", False),
+        (DomainShiftModule, "binary", False),
+    ],
+)
+def test_fairness_penalises_a_binary_classifiers_probabilities(kind, task, squashed):
+    inputs, target, nuisance = shortcut_data(task).tensors
+    penalty = CIRCE().fit(nuisance, given=target)
+    module = kind(network(), penalty, task=task)
+    output = module(10 * inputs)
+    expected = penalty(output.sigmoid() if squashed else output, nuisance, given=target).item()
+    runner = trainer()
+    runner.fit(module, DataLoader(TensorDataset(10 * inputs, target, nuisance), len(inputs)))
+    assert runner.callback_metrics["train/penalty"].item() == pytest.approx(expected, rel=1e-4)

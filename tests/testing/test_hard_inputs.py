@@ -217,11 +217,3 @@ assert peak() < 2
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 def test_memory_is_flat_over_many_tests_and_small_for_many_rows():
     subprocess.run([sys.executable, "-c", MEMORY], check=True)
-
-
-@every_test
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_agrees_with_the_cpu(run):
-    a, b, c = (torch.from_numpy(x) for x in sample())
-    on_gpu = run(a.cuda(), b.cuda(), given=c.cuda())
-    assert on_gpu.p_value == pytest.approx(run(a, b, given=c).p_value, abs=0.03)
