@@ -29,6 +29,7 @@ class RegressionKernel(Kernel):
     precisions: Tensor  # 1/ℓ² for each smooth coordinate, then for each label column
     smooth: Tensor
     reserve: float = 0.0  # of a narrower and of an isotropic Gaussian, for what tuning did not see
+    rough: float = 0.0  # of `rough_gram`, for kinks and edges
 
     def gram(self, x: Tensor, y: Tensor) -> Tensor:
         u = self.design(x)
@@ -46,6 +47,8 @@ class RegressionKernel(Kernel):
         gram.addcmul_(gaussian, self.smooth)
         for column, weight in enumerate(self.additive[u.ranks.shape[1] :]):
             gram += weight * (u.labels[:, column, None] == v.labels[:, column])
+        if self.rough:
+            gram.add_(rough_gram(gaussian), alpha=self.rough)
         if self.reserve:
             gram.add_(gaussian.square_().square_(), alpha=self.reserve)
             even = torch.full_like(self.precisions, 1 / len(self.precisions))
@@ -54,8 +57,9 @@ class RegressionKernel(Kernel):
 
     def diagonal(self, x: Tensor) -> Tensor:
         u = self.design(x)
-        constant = self.smooth + 2 * self.reserve + self.additive[u.ranks.shape[1] :].sum()
-        return self.explicit_features(u).square().sum(1) + constant
+        gaussians = self.smooth + self.rough + 2 * self.reserve
+        same_labels = self.additive[u.ranks.shape[1] :].sum()
+        return self.explicit_features(u).square().sum(1) + gaussians + same_labels
 
     def locate(self, x: Tensor) -> Tensor:
         """Points that lie close together when the regression expects similar outputs."""
@@ -89,6 +93,12 @@ class RegressionKernel(Kernel):
 
     def __repr__(self) -> str:
         return f"RegressionKernel({format_numbers(self.lengthscale)})"
+
+
+def rough_gram(gaussian: Tensor) -> Tensor:
+    """Gaussians of a half and a quarter of the lengthscale, in a mixture of unit variance."""
+    half = gaussian.square().square_()
+    return half.lerp_(half.square().square_(), 1 / 3)
 
 
 def _gaussian(u: Coordinates, v: Coordinates, precisions: Tensor) -> Tensor:

@@ -13,13 +13,16 @@ from torch import Tensor
 
 from circe_torch.embedding.design import Design
 from circe_torch.embedding.regression_kernel import RegressionKernel
-from circe_torch.embedding.tuning import tune, tuning_rows
+from circe_torch.embedding.tuning import likeliest_roughness, tune, tuning_rows
 from circe_torch.inputs import Variable, class_codes
 from circe_torch.kernels.feature_map import factorise
-from circe_torch.sampling import chunks
+from circe_torch.sampling import chunks, subsample
 
 RIDGE = 0.2
 """A fifth of the ridge that would predict best."""
+
+ROUGH_MARGIN = 5
+"""Where a fit is rough, much of the signal is finer still, so the term gets this much more."""
 
 MAX_CLASSES = 2000
 
@@ -58,7 +61,12 @@ class ClassSmoother(Smoother):
 
 
 class KernelSmoother(Smoother):
-    """Kernel ridge regression in the form S = ZZᵀ."""
+    """Kernel ridge regression in the form S = ZZᵀ.
+
+    Attributes:
+        missed: The share of the residuals' variance that would be signal, were the signal as
+            rough as the kernel's tuning found. 0 for a smooth kernel.
+    """
 
     def __init__(
         self, kernel: RegressionKernel, given: Tensor, fitting: int, quick: bool = False
@@ -78,6 +86,7 @@ class KernelSmoother(Smoother):
             self.factor[chunk] = basis(given[chunk]) if features is None else features[chunk]
             block = self.factor[:fitting][chunk].to(wide)
             gram.addmm_(block.T, block)
+        captured = (gram - RIDGE * identity).trace()
         root = torch.linalg.solve_triangular(torch.linalg.cholesky(gram).T, identity, upper=True)
         self.inner = identity - RIDGE * root.T @ root  # ZᵀZ over the fitting rows
         norms, self.variance = given.new_empty(2, rows)
@@ -88,6 +97,12 @@ class KernelSmoother(Smoother):
         self.leverage = norms[:fitting]
         self.variance[:fitting] -= 2 * self.leverage
         self.variance.clamp_min_(1e-6)
+        self.missed = 0.0
+        if kernel.rough:
+            total = sum(kernel.diagonal(given[:fitting][chunk]).sum() for chunk in self.chunks)
+            shrunk = RIDGE * (self.inner.trace() - self.inner.square().sum())
+            signal = (total - captured + shrunk).clamp_min(0) / ROUGH_MARGIN
+            self.missed = (signal / (signal + self.variance[:fitting].sum())).item()
 
     def residual(self, outputs: Tensor) -> Tensor:
         residual = outputs - outputs[: self.fitting].mean(0)
@@ -113,8 +128,13 @@ def tune_for_test(given: Variable, outputs: Tensor, quick: bool = False) -> Regr
             f"given mixes several columns with {design.classes} distinct labels, over the limit "
             f"of {MAX_CLASSES}"
         )
-    kernel = tune(design, given.values, outputs, tuning_rows(len(given)), quick)
-    return _with_reserve(kernel, len(given))
+    rows = tuning_rows(len(given))
+    kernel = _with_reserve(tune(design, given.values, outputs, rows, quick), len(given))
+    if quick and kernel.smooth < 0.01:
+        return kernel
+    # Roughness shows between near neighbours, which a small subsample lacks.
+    sample = (subsample(x, min(2 * rows, 1500)) for x in (given.values, outputs))
+    return replace(kernel, rough=ROUGH_MARGIN * likeliest_roughness(kernel, *sample))
 
 
 def _with_reserve(kernel: RegressionKernel, rows: int) -> RegressionKernel:

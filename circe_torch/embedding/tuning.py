@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from circe_torch.embedding.design import Coordinates, Design
-from circe_torch.embedding.regression_kernel import RegressionKernel
+from circe_torch.embedding.regression_kernel import RegressionKernel, rough_gram
 from circe_torch.kernels.scales import principal_axes
 from circe_torch.sampling import subsample
 
 LEADING_OUTPUTS = 8
 # A prior, in nats. Without it a Gaussian that is narrow in every column could pose as the noise.
 _NARROWNESS_COST, _AMPLITUDE_COST, _FAINT = 1.5, 0.7, 0.02
+_ROUGHNESS_COST, _ROUGH_WEIGHTS = 0.8, (0.15, 0.6, 2.5, 10.0, 40.0, 160.0)
 _LOG_BOUNDS = (-10.0, 17.0)  # the upper one keeps the Gram matrix positive definite in float64
 
 
@@ -63,6 +64,34 @@ def tune(
         previous = direction * (agreement >= 0)
         position = (position - stride * direction).clamp(*_LOG_BOUNDS)
     return evidence.kernel(best)
+
+
+def likeliest_roughness(kernel: RegressionKernel, given: Tensor, outputs: Tensor) -> float:
+    """The weight of the rough term that suits ``outputs`` best; 0 unless it clearly helps.
+
+    A kink, as in a maximum or an absolute value, shows as errors that near neighbours share.
+    """
+    outputs, gram = leading_components(outputs), kernel.gram(given, given)
+    gram.diagonal().add_(1)
+    rough = rough_gram(kernel.gaussian(kernel.design(given)))
+    best, lowest = 0.0, _misfit(gram, outputs)[0]
+    needed = lowest - _ROUGHNESS_COST
+    for weight in _ROUGH_WEIGHTS:
+        loss = _misfit(gram.add(rough, alpha=weight), outputs)[0]
+        if loss >= lowest:
+            break
+        best, lowest = weight, loss
+    return best if lowest < needed else 0.0
+
+
+def _misfit(gram: Tensor, outputs: Tensor) -> tuple[float, Tensor]:
+    """The negative log likelihood with each output's scale profiled out, and gram's factor."""
+    cholesky, failed = torch.linalg.cholesky_ex(gram.T)
+    rows, columns = outputs.shape
+    whitened = torch.linalg.solve_triangular(cholesky, outputs.to(gram), upper=False)
+    fit = whitened.double().square().sum(0).log().sum() * rows / 2
+    loss = (fit + columns * cholesky.diagonal().double().log().sum()).item()
+    return loss if math.isfinite(loss) and not failed else math.inf, cholesky
 
 
 class _Evidence:
@@ -157,14 +186,10 @@ class _Evidence:
         for same, weight in zip(self.same, kernel.additive[self.columns :], strict=True):
             gram += same * weight.to(gram)
         gram.diagonal().add_(1)
-        cholesky, failed = torch.linalg.cholesky_ex(gram.T)
-        rows, outputs = self.outputs.shape
-        whitened = torch.linalg.solve_triangular(cholesky, self.outputs.to(gram), upper=False)
-        fit = whitened.double().square().sum(0).log().sum() * rows / 2
+        misfit, cholesky = _misfit(gram, self.outputs)
         prior = _NARROWNESS_COST * kernel.precisions.log1p().sum()
         prior += _AMPLITUDE_COST * (_FAINT + kernel.smooth).log()
-        loss = (fit + outputs * cholesky.diagonal().double().log().sum() + prior).item()
-        return loss if math.isfinite(loss) and not failed else math.inf, cholesky, gaussian
+        return misfit + prior.item(), cholesky, gaussian
 
 
 def _inner(a: Tensor, b: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The default side: a linear and a nonlinear view, each with a regression tuned to it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from circe_torch.kernels import FeatureMap, Gaussian
 from circe_torch.kernels.scales import centre_and_scale, principal_axes, standardise
 from circe_torch.sampling import fixed_normals, subsample
 from circe_torch.testing.regression import Regression
-from circe_torch.testing.sides import Sample, Side, View
+from circe_torch.testing.sides import Sample, Side, Unresolved, View
 
 CLIP = 4.5  # robust standard deviations of a residual
 NONLINEAR_PRIOR = 0.4
@@ -52,9 +53,13 @@ def default_side(sample: Sample, columns_only: bool = False) -> Side:
     if not (schema.all_labels and schema.width == 1):
         normalised = whiten(residual) * regression.variance[:, None].rsqrt()
         views, evening = _nonlinear_view(sample, normalised, regression)
-    return Side(
-        [regression.view("linear", whiten(clipped), scale=evening), *views], quality, settings
-    )
+    linear = regression.view("linear", whiten(clipped), scale=evening)
+    # Signal that the first regression missed is in every function of its residual.
+    views = [
+        replace(view, unresolved=Unresolved(*map(max, view.unresolved, linear.unresolved)))
+        for view in views
+    ]
+    return Side([linear, *views], quality, settings)
 
 
 def column_features(variable: Variable) -> Tensor:

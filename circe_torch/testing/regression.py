@@ -10,7 +10,7 @@ from circe_torch.embedding.smoother import ClassSmoother, KernelSmoother, Smooth
 from circe_torch.kernels.feature_map import distinct_rows
 from circe_torch.sampling import fixed_normals
 from circe_torch.testing.cache import cached
-from circe_torch.testing.sides import NOTHING, Estimate, Sample, View, probe
+from circe_torch.testing.sides import NOTHING, Sample, Unresolved, View, probe
 
 NEIGHBOURS = 3
 
@@ -85,35 +85,31 @@ class Regression:
         merged[self.sample.held_out] /= len(pieces)
         return merged
 
-    def _unresolved(self, residuals: list[Tensor]) -> Estimate:
-        """The share of the residuals' variance that neighbouring rows have in common.
-
-        Noise is not shared, so that much is signal which the regression missed.
-        """
+    def _unresolved(self, residuals: list[Tensor]) -> Unresolved:
         if self.kernel is None:
             return NOTHING
-        shared = variance = 0.0
+        shared = variance = missed = 0.0
         groups = self.sample.groups
         for part, smoother, residual in zip(
             self.sample.parts, self.smoothers, residuals, strict=True
         ):
+            assert isinstance(smoother, KernelSmoother)
+            missed += smoother.missed
             points = self.kernel.locate(self.sample.given.values[part])
             i, j = nearest_neighbours(points, NEIGHBOURS, None if groups is None else groups[part])
-            noise = fixed_normals(len(residual), 4, residual)
-            fitted_noise, residual = smoother.residual(noise), residual[:, :8]
+            noise = fixed_normals(len(residual), 8, residual)
+            fitted = smoother.residual(noise)
             # Fitting alone makes neighbours' residuals disagree, by as much as it does for noise.
-            expected = (fitted_noise[i] * fitted_noise[j] - noise[i] * noise[j]).mean()
-            expected /= fitted_noise[: len(part)].square().mean()
-            products = (residual[i] * residual[j]).sum(1) / residual[: len(part)].square().sum(
-                1
-            ).mean()
+            chance = _likeness(noise, i, j, len(part)).mean() * fitted[: len(part)].square().mean()
+            expected = _likeness(fitted, i, j, len(part)).mean() - chance
+            products = _likeness(residual[:, :8], i, j, len(part))
             shared += (products.mean() - expected).nan_to_num(0).item()
             pairs = len(products)
             if groups is not None:
                 products = groups[part][i].bincount(products)
             # Most rows are a neighbour's neighbour, so most products occur twice.
             variance += (1.7 * products.square().sum() / pairs**2).nan_to_num(0).item()
-        return Estimate(shared / len(residuals), variance**0.5 / len(residuals))
+        return Unresolved(*(total / len(residuals) for total in (shared, variance**0.5, missed)))
 
     def _correlation(self) -> Tensor:
         rows = probe(self.sample.rows).to(self.variance.device)
@@ -124,6 +120,11 @@ class Regression:
             places = torch.searchsorted(part, rows[inside[:, 0]])
             correlation[inside, inside.T] = smoother.correlation(places).float()
         return correlation
+
+
+def _likeness(values: Tensor, i: Tensor, j: Tensor, fitting: int) -> Tensor:
+    """The inner products of rows i and j, over the mean squared norm of the fitting rows."""
+    return (values[i] * values[j]).sum(1) / values[:fitting].square().sum(1).mean()
 
 
 def _tuned_kernel(sample: Sample, outputs: Tensor, quick: bool) -> RegressionKernel | None:

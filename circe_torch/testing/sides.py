@@ -13,12 +13,21 @@ from circe_torch.testing.layout import Layout
 PROBE_ROWS = 512
 
 
-class Estimate(NamedTuple):
-    value: float
-    error: float
+class Unresolved(NamedTuple):
+    """Two readings of the share of the residuals' variance that is signal which a fit missed.
+
+    Attributes:
+        shared: What neighbouring rows have in common, which noise does not.
+        error: The standard error of that.
+        expected: What a signal as rough as this one would leave.
+    """
+
+    shared: float = 0.0
+    error: float = 0.0
+    expected: float = 0.0
 
 
-NOTHING = Estimate(0.0, 0.0)
+NOTHING = Unresolved()
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,7 @@ class View:
         signs: (p,). Two regressions' residuals s + d and s − d have the symmetrised inner product
             ⟨s, s′⟩ − ⟨d, d′⟩, so the columns of d carry −1.
         prior: This view's share of the level, relative to the others'.
-        unresolved: The share of the residuals' variance that is signal which the regression missed.
+        unresolved: How much of the residuals is signal which the regression missed.
         energy: What ``given`` predicts of each row's ‖E‖².
         correlation: Between the residuals of the `probe` rows, if they fitted the regression.
         class_overlap: Its stand-in for class means: each row's sum of squared correlations.
@@ -40,7 +49,7 @@ class View:
     features: Tensor
     signs: Tensor
     prior: float = 1.0
-    unresolved: Estimate = NOTHING
+    unresolved: Unresolved = NOTHING
     energy: Tensor | None = None
     correlation: Tensor | None = None
     class_overlap: Tensor | None = None

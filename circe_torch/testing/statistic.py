@@ -15,6 +15,8 @@ LOCAL_WIDTH = 8
 """How many components of a default view meet a weight that is not constant."""
 
 _MAX_FLOPS = 1e11
+# Both readings of the missed signal fall short of it, by about these factors at worst.
+_PER_SHARED, _PER_EXPECTED = 3.0, 2.0
 
 
 @dataclass(frozen=True)
@@ -137,17 +139,17 @@ def shared_noise(term: Term, layout: Layout) -> float:
 
 
 def shared_bias(a: View, b: View, layout: Layout) -> float:
-    """The squared z-score that missed signal could give, if both regressions clearly miss some.
-
-    Neighbouring rows share about half of what is missed, hence the factor of 2 on each side.
-    """
+    """The squared z-score that missed signal could give, if both regressions clearly miss some."""
     first, second = a.unresolved, b.unresolved
-    clear = first.value + second.value > 2.3 * math.hypot(first.error, second.error)
-    shares = [max(0.0, share.value - share.error / 2) for share in (first, second)]
-    if not clear:
+    significant = first.shared + second.shared > 2.3 * math.hypot(first.error, second.error)
+    if not significant and not (first.expected and second.expected):
         return 0.0
+    missed = [
+        max(_PER_EXPECTED * side.expected, _PER_SHARED * (side.shared - side.error / 2))
+        for side in (first, second)
+    ]
     independent_rows = len(a.features) / min(_design_effect(a, layout), _design_effect(b, layout))
-    return independent_rows * 2 * shares[0] * 2 * shares[1]
+    return independent_rows * missed[0] * missed[1]
 
 
 def variance_shortfall(a: View, b: View) -> float:
