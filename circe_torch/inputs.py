@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from circe_torch.state import record, widest_float
+from circe_torch.precision import widest_float
+from circe_torch.state import record
 
 Data = Any
 """A tensor, array, list, Series, DataFrame or dict of columns, with a row for each sample."""

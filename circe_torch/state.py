@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar, dataclass_transform
 
 import torch
 from torch import Tensor, nn
+
+from circe_torch.precision import widest_float
 
 FORMAT_VERSION = 1
 
@@ -84,20 +86,6 @@ class Fitted(nn.Module, Generic[T]):
 
 
 @contextmanager
-def full_precision() -> Iterator[None]:
-    """Fit or test with no gradients, autocast or default device, whatever the caller has set."""
-    # Random draws are made on the CPU. Setting a device slows every call, so only if need be.
-    on_cpu = torch.get_default_device().type == "cpu"
-    with (
-        nullcontext() if on_cpu else torch.device("cpu"),
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
-    ):
-        yield
-
-
-@contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Switch to evaluation mode, then give every part its own mode back."""
     modes = {module: module.training for module in model.modules()}
@@ -107,11 +95,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
-
-
-def widest_float(device: torch.device) -> torch.dtype:
-    """float64, except on Apple's GPUs, which lack it."""
-    return torch.float32 if device.type == "mps" else torch.float64
 
 
 def move(value: Any, device: torch.device) -> Any:

@@ -23,8 +23,9 @@ from circe_torch.embedding.ridge import (
 from circe_torch.embedding.tuning import tune, tuning_rows
 from circe_torch.inputs import Data, Schema, Variable, read_aligned
 from circe_torch.kernels import Delta, FeatureMap, Kernel, Stationary, fit_kernel
+from circe_torch.precision import full_precision
 from circe_torch.sampling import subsample
-from circe_torch.state import Fitted, full_precision, record
+from circe_torch.state import Fitted, record
 
 RIDGES = (1e-4, 1e-3, 1e-2, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
 SEARCH_ROWS = 10_000

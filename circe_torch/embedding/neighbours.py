@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from circe_torch.precision import fastest_float
 from circe_torch.sampling import fixed_normals
 
 LEAF_ROWS = 128
@@ -15,7 +16,9 @@ def nearest_neighbours(points: Tensor, count: int, groups: Tensor | None) -> tup
     searched exactly. Under 1% of the rows may be left without neighbours.
     """
     # Without the jitter, all the rows of a tie would pick the same few neighbours.
-    points = points.float() + 2e-3 * fixed_normals(len(points), 1, points).float()
+    points = (points + 2e-3 * fixed_normals(len(points), 1, points)).to(
+        fastest_float(points.device)
+    )
     leaves = torch.arange(len(points), device=points.device)[None]
     while leaves.shape[1] > 2 * LEAF_ROWS:
         leaves = leaves[:, : leaves.shape[1] // 2 * 2]

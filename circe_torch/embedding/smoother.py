@@ -16,6 +16,7 @@ from circe_torch.embedding.regression_kernel import RegressionKernel
 from circe_torch.embedding.tuning import likeliest_roughness, tune, tuning_rows
 from circe_torch.inputs import Variable, class_codes
 from circe_torch.kernels.feature_map import factorise
+from circe_torch.precision import fastest_float
 from circe_torch.sampling import chunks, subsample
 
 RIDGE = 0.2
@@ -71,52 +72,61 @@ class KernelSmoother(Smoother):
     def __init__(
         self, kernel: RegressionKernel, given: Tensor, fitting: int, quick: bool = False
     ) -> None:
-        self.fitting, rows, wide = fitting, len(given), given.dtype
-        budget = min(640, max(320, round(36 * fitting**0.25))) // (2 if quick else 1)
-        max_rank = budget + kernel.design.classes + len(kernel.design.numbers)
-        tolerance = 0.1 / fitting**0.5
-        basis, features = factorise(kernel, given, max_rank, tolerance)
-        self.chunks = list(chunks(rows, basis.rank))
-        # float32 halves the memory of large problems, and its rounding is far below the noise.
-        stored = wide if rows * basis.rank < 2**24 else torch.float32
-        self.factor = given.new_empty(rows, basis.rank, dtype=stored)
-        identity = torch.eye(basis.rank, dtype=wide, device=given.device)
-        gram = RIDGE * identity
+        self.fitting = fitting
+        gram = self._store_features(kernel, given, quick)
+        captured = gram.trace()
+        identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+        cholesky = torch.linalg.cholesky(gram + RIDGE * identity)
+        root = torch.linalg.solve_triangular(cholesky.T, identity, upper=True)
+        inner = identity - RIDGE * root.T @ root  # ZᵀZ over the fitting rows
+        root, self.inner = root.to(self.factor), inner.to(self.factor)
+        norms, self.variance = given.new_empty(2, len(given))
         for chunk in self.chunks:
-            self.factor[chunk] = basis(given[chunk]) if features is None else features[chunk]
-            block = self.factor[:fitting][chunk].to(wide)
-            gram.addmm_(block.T, block)
-        captured = (gram - RIDGE * identity).trace()
-        root = torch.linalg.solve_triangular(torch.linalg.cholesky(gram).T, identity, upper=True)
-        self.inner = identity - RIDGE * root.T @ root  # ZᵀZ over the fitting rows
-        norms, self.variance = given.new_empty(2, rows)
-        for chunk in self.chunks:
-            self.factor[chunk] = block = self.factor[chunk].to(wide) @ root
+            self.factor[chunk] = block = self.factor[chunk] @ root
             norms[chunk] = block.square().sum(1)
-            self.variance[chunk] = 1 + ((block @ self.inner) * block).sum(1)
+            self.variance[chunk] = 1 + (block @ self.inner).mul_(block).sum(1)
         self.leverage = norms[:fitting]
         self.variance[:fitting] -= 2 * self.leverage
         self.variance.clamp_min_(1e-6)
         self.missed = 0.0
         if kernel.rough:
             total = sum(kernel.diagonal(given[:fitting][chunk]).sum() for chunk in self.chunks)
-            shrunk = RIDGE * (self.inner.trace() - self.inner.square().sum())
+            shrunk = RIDGE * (inner.trace() - inner.square().sum())
             signal = (total - captured + shrunk).clamp_min(0) / ROUGH_MARGIN
             self.missed = (signal / (signal + self.variance[:fitting].sum())).item()
+
+    def _store_features(self, kernel: RegressionKernel, given: Tensor, quick: bool) -> Tensor:
+        """Keep the rows' low-rank features F as the factor, and return FᵀF of the fitting rows."""
+        budget = min(640, max(320, round(36 * self.fitting**0.25))) // (2 if quick else 1)
+        max_rank = budget + kernel.design.classes + len(kernel.design.numbers)
+        basis, features = factorise(kernel, given, max_rank, 0.1 / self.fitting**0.5)
+        self.chunks = list(chunks(len(given), basis.rank))
+        # float32 halves the time and memory of large problems, if it rounds far below the noise.
+        large = len(given) * basis.rank >= 2**21
+        mild = len(given) * basis.rank >= 2**26 or kernel.diagonal(basis.pivots).median() < 1e4
+        stored = fastest_float(given.device) if large and mild else given.dtype
+        self.factor = given.new_empty(len(given), basis.rank, dtype=stored)
+        gram = given.new_zeros(basis.rank, basis.rank)
+        for chunk in self.chunks:
+            self.factor[chunk] = basis(given[chunk]) if features is None else features[chunk]
+            block = self.factor[: self.fitting][chunk].to(gram)
+            gram.addmm_(block.T, block)
+        return gram
 
     def residual(self, outputs: Tensor) -> Tensor:
         residual = outputs - outputs[: self.fitting].mean(0)
         moments = outputs.new_zeros(self.factor.shape[1], outputs.shape[1])
         for chunk in self.chunks:
-            block = self.factor[: self.fitting][chunk].to(outputs.dtype)
-            moments.addmm_(block.T, residual[: self.fitting][chunk])
+            block = self.factor[: self.fitting][chunk]
+            moments += block.T @ residual[: self.fitting][chunk].to(block)
+        moments = moments.to(self.factor)
         for chunk in self.chunks:
-            residual[chunk] -= self.factor[chunk].to(outputs.dtype) @ moments
+            residual[chunk] -= self.factor[chunk] @ moments
         return residual
 
     def correlation(self, rows: Tensor) -> Tensor:
         """The correlations that fitting puts between the residuals of distinct fitting rows."""
-        block = self.factor[rows].to(self.inner.dtype) * self.variance[rows, None].rsqrt()
+        block = self.factor[rows] * self.variance[rows, None].rsqrt().to(self.factor)
         return ((block @ self.inner - 2 * block) @ block.T).fill_diagonal_(0)
 
 

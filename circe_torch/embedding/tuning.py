@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 from circe_torch.embedding.design import Coordinates, Design
 from circe_torch.embedding.regression_kernel import RegressionKernel, rough_gram
 from circe_torch.kernels.scales import principal_axes
+from circe_torch.precision import fastest_float
 from circe_torch.sampling import subsample
 
 LEADING_OUTPUTS = 8
@@ -104,7 +105,9 @@ class _Evidence:
     def __init__(self, design: Design, given: Tensor, outputs: Tensor) -> None:
         self.design, self.outputs = design, outputs
         self.u = u = design(given)
-        self.single = Coordinates(u.linear, u.smooth.float(), u.ranks, u.labels)
+        self.single = Coordinates(
+            u.linear, u.smooth.to(fastest_float(given.device)), u.ranks, u.labels
+        )
         self.columns = u.ranks.shape[1]
         self.wave_count = min(32, max(2, 80 // max(self.columns, 1)))
         waves, ones = u.waves(self.wave_count).flatten(1), given.new_ones(len(given), 1)

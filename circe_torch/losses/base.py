@@ -11,8 +11,9 @@ from torch import Tensor
 from circe_torch.inputs import Data, Schema, Variable, read_aligned
 from circe_torch.kernels import Gaussian, Kernel
 from circe_torch.losses.distributed import gather_rows, world_size
-from circe_torch.losses.features import LENGTHSCALE, read_layers, working_dtype
-from circe_torch.state import Fitted, full_precision, record, widest_float
+from circe_torch.losses.features import LENGTHSCALE, read_layers
+from circe_torch.precision import fastest_float, full_precision, widest_float
+from circe_torch.state import Fitted, record
 
 MIN_ROWS = 4
 """The unbiased estimators need this many rows. A smaller batch has a penalty of zero."""
@@ -104,7 +105,7 @@ class Penalty(Fitted[PenaltyFit], ABC):
         if len(b) < MIN_ROWS:
             return Measurement(torch.stack([layer.sum() for layer in layers]).sum() * 0)
         with _without_autocast(device):
-            working = working_dtype(layers[0])
+            working = torch.promote_types(dtype, fastest_float(device))
             result = self._measure([layer.to(working) for layer in layers], fit, b, c, steering)
         return result._replace(value=result.value.to(dtype), rows=len(b))
 

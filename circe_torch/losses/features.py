@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from circe_torch.inputs import Data, read
-from circe_torch.state import widest_float
 
 LENGTHSCALE = 4.0
 """Of the default kernel on standardised features. A narrower one adds more noise than signal."""
@@ -38,23 +37,6 @@ def read_layers(features: Data) -> list[Tensor]:
             raise ValueError(f"features has layers of {len(layers[0])} and {len(layer)} rows")
     dtype = torch.float64 if any(x.dtype == torch.float64 for x in layers) else torch.float32
     return [layer.reshape(len(layer), math.prod(layer.shape[1:])).to(dtype) for layer in layers]
-
-
-def working_dtype(like: Tensor) -> torch.dtype:
-    """The dtype of ``like``, or float64 where float32 products are set to round (TF32, bf16)."""
-    return widest_float(like.device) if _products_round(like.is_cuda) else like.dtype
-
-
-def _products_round(on_cuda: bool) -> bool:
-    backend = torch.backends.cuda if on_cuda else torch.backends.mkldnn
-    precision = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
-    if precision is None:  # before PyTorch 2.9
-        precision = torch.get_float32_matmul_precision()
-    return precision not in ("none", "ieee", "highest")
-
-
-# What torch.compiler.assume_constant_result does, without its import of the whole compiler.
-_products_round._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 class Standardised(NamedTuple):

@@ -14,8 +14,9 @@ from circe_torch.losses.distributed import world_size
 from circe_torch.losses.features import standardise
 from circe_torch.losses.grams import inner_products, kernel_gram, product
 from circe_torch.losses.pairs import PairWeights, pair_sum
+from circe_torch.precision import full_precision
 from circe_torch.sampling import chunks
-from circe_torch.state import full_precision, move
+from circe_torch.state import move
 
 
 class HSCIC(Penalty):

@@ -215,5 +215,7 @@ class _SymmetricProduct:
 
 def _row_ranges(rows: int, device: torch.device) -> list[slice]:
     # A CPU wants strips that stay in its cache, and an accelerator wants few launches.
-    height = (256 if rows <= 512 else 128) if device.type == "cpu" else max(2**24 // rows, 128)
+    height = (
+        (256 if rows <= KEPT_ROWS else 128) if device.type == "cpu" else max(2**24 // rows, 128)
+    )
     return [slice(start, start + height) for start in range(0, rows, height)]

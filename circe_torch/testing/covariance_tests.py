@@ -8,8 +8,8 @@ from torch import Tensor
 
 from circe_torch.embedding.tuning import leading_components
 from circe_torch.inputs import Data, Variable
+from circe_torch.precision import full_precision
 from circe_torch.sampling import subsample
-from circe_torch.state import full_precision
 from circe_torch.testing.cache import cached
 from circe_torch.testing.default_side import default_side, label_features
 from circe_torch.testing.layout import Layout, make_layout

@@ -9,8 +9,8 @@ from circe_torch.embedding import ConditionalMeanEmbedding
 from circe_torch.embedding.ridge import has_classes
 from circe_torch.inputs import Data, class_codes
 from circe_torch.kernels import Kernel
+from circe_torch.precision import full_precision
 from circe_torch.sampling import subsample
-from circe_torch.state import full_precision
 from circe_torch.testing import nulls
 from circe_torch.testing.cache import cached
 from circe_torch.testing.default_side import default_side

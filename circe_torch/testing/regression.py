@@ -8,6 +8,7 @@ from circe_torch.embedding.regression_kernel import RegressionKernel
 from circe_torch.embedding.ridge import has_classes
 from circe_torch.embedding.smoother import ClassSmoother, KernelSmoother, Smoother, tune_for_test
 from circe_torch.kernels.feature_map import distinct_rows
+from circe_torch.precision import fastest_float
 from circe_torch.sampling import fixed_normals
 from circe_torch.testing.cache import cached
 from circe_torch.testing.sides import NOTHING, Sample, Unresolved, View, probe
@@ -113,12 +114,14 @@ class Regression:
 
     def _correlation(self) -> Tensor:
         rows = probe(self.sample.rows).to(self.variance.device)
-        correlation = self.variance.new_zeros(len(rows), len(rows), dtype=torch.float32)
+        correlation = self.variance.new_zeros(
+            len(rows), len(rows), dtype=fastest_float(rows.device)
+        )
         for part, smoother in zip(self.sample.parts, self.smoothers, strict=True):
             assert isinstance(smoother, KernelSmoother)
             inside = torch.isin(rows, part).nonzero()
             places = torch.searchsorted(part, rows[inside[:, 0]])
-            correlation[inside, inside.T] = smoother.correlation(places).float()
+            correlation[inside, inside.T] = smoother.correlation(places).to(correlation)
         return correlation
 
 

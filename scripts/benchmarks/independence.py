@@ -5,11 +5,9 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
-import dcor
 import numpy as np
 from circe_torch.experiments.studies.problems import Sample, draw
 from circe_torch.experiments.studies.trials import named_tests, p_value
-from hyppo.independence import Hsic
 from measure import duration, in_fresh_process, print_table, seconds
 
 from circe_torch import testing
@@ -65,6 +63,9 @@ def over_shapes() -> None:
 
 
 def unconditional() -> None:
+    import dcor  # here, so that it does not count in the peak memory of the large runs
+    from hyppo.independence import Hsic
+
     def rows() -> Iterator[list[object]]:
         for size, width in [(100, 1), (1000, 1), (1000, 64), (5000, 1)]:
             x, y = np.random.default_rng(0).normal(size=(2, size, width))

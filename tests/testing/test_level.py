@@ -64,3 +64,19 @@ def test_coin_flips_give_no_excess_of_small_p_values(null):
     flips = np.random.default_rng(0).integers(0, 2, (300, 2, 60))
     p_values = np.array([hsic(x, y, null=null, draws=199).p_value for x, y in flips])
     assert 0.01 <= (p_values <= 0.05).mean() <= 0.08
+
+
+@pytest.mark.parametrize(
+    "shared",
+    [lambda c: 1.5 * c.max(1), lambda c: 0.4 * np.sign(c[:, 0] * c[:, 1])],
+    ids=["maximum", "xor"],
+)
+def test_a_kink_or_an_edge_that_both_sides_share_is_not_dependence(shared):
+    p_values = []
+    for seed in range(15):
+        rng = np.random.default_rng(seed)
+        c = rng.normal(size=(400, 4))
+        a, b = shared(c) + 0.2 * rng.normal(size=(2, 400))
+        with RegressionCache().active():
+            p_values.append([run(a, b, given=c, draws=199).p_value for run in (split_kci, kci)])
+    assert (np.array(p_values) <= 0.05).sum(0).max() <= 3
