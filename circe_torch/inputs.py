@@ -1,19 +1,13 @@
 """Turn whatever the user holds into a matrix, and remember which columns are labels."""
 
-import numbers
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from circe_torch.precision import widest_float
+from circe_torch.containers import Data, Declared, Parsed, describe_column, parse
 from circe_torch.state import record
-
-Data = Any
-"""A tensor, array, list, Series, DataFrame or dict of columns, with a row for each sample."""
 
 FEW_VALUES = 10
 """A numeric column that repeats at most this many values holds labels."""
@@ -22,20 +16,14 @@ WIDE = 16
 """An array with more columns than this is a representation or an image: all numbers."""
 
 
-@dataclass(frozen=True)
-class _Declared:
-    data: Data
-    labels: bool
-
-
 def as_labels(data: Data) -> Data:
     """Declare that every column of ``data`` holds class labels, whatever it looks like."""
-    return _Declared(data, labels=True)
+    return Declared(data, labels=True)
 
 
 def as_numbers(data: Data) -> Data:
     """Declare that every column of ``data`` holds quantities, whatever it looks like."""
-    return _Declared(data, labels=False)
+    return Declared(data, labels=False)
 
 
 @record
@@ -97,9 +85,9 @@ class Schema:
         Numeric labels keep their value, and text becomes a code. ``None`` gives ``rows`` rows of
         no columns.
         """
-        return self._encode(_parse(data, self.name, rows))
+        return self._encode(parse(data, self.name, rows))
 
-    def _encode(self, parsed: "_Parsed") -> Tensor:
+    def _encode(self, parsed: Parsed) -> Tensor:
         values = parsed.numbers
         if values.shape[1] != self.width:
             raise ValueError(
@@ -161,14 +149,14 @@ def read(data: Data, name: str, rows: int = 0) -> Variable:
     """Read and check one argument. ``None`` gives ``rows`` rows of no columns."""
     if isinstance(data, Variable):
         return data
-    parsed = _parse(data, name, rows)
+    parsed = parse(data, name, rows)
     if not len(parsed.numbers):
         raise ValueError(f"{name} has no rows")
     _require_finite(parsed, name)
     tables = {column: tuple(dict.fromkeys(text)) for column, text in parsed.text.items()}
     labels = _label_columns(data, parsed, name)
     fractional = tuple(j for j in labels if parsed.numbers[:, j].frac().any())
-    undeclared = "" if isinstance(data, _Declared) else parsed.kinds
+    undeclared = "" if isinstance(data, Declared) else parsed.kinds
     guessed = tuple(j for j, kind in enumerate(undeclared) if kind != "l")
     schema = Schema(name, parsed.names, labels, tables, fractional, guessed)
     return Variable(schema._encode(parsed), schema)
@@ -222,138 +210,13 @@ def _reject_identifiers(variable: Variable) -> None:
     for column in variable.schema.labels:
         if len(variable.values[:, column].unique()) == len(variable):
             raise ValueError(
-                f"{_place(variable.schema.name, variable.schema.columns, column)} holds labels "
+                f"{describe_column(variable.schema.name, variable.schema.columns, column)} holds labels "
                 "that never repeat, so no two rows can be compared: is it an identifier, or "
                 "numbers stored as text?"
             )
 
 
-@dataclass(frozen=True)
-class _Parsed:
-    numbers: Tensor  # zero in the columns of text
-    names: tuple[str, ...]
-    text: dict[int, list[str]]
-    kinds: str  # a letter for each column: [l]abel, [i]nteger or [f]loat
-
-
-def _parse(data: Data, name: str, rows: int) -> _Parsed:
-    if isinstance(data, _Declared):
-        data = data.data
-    if data is None:
-        if name != "given":
-            raise ValueError(f"{name} is None")
-        data = torch.empty(rows, 0)
-    if hasattr(data, "iloc"):
-        return _parse_frame(data, name)
-    if isinstance(data, Mapping):
-        return _parse_mapping(data, name)
-    if not isinstance(data, Tensor):
-        data = _as_array(data, name)
-    if data.ndim == 0:
-        raise ValueError(f"{name} must have one row for each sample, but is a single value")
-    width = int(np.prod(data.shape[1:]))
-    data = data.reshape(len(data), width)
-    if not isinstance(data, Tensor):
-        if data.dtype.kind not in "biuf":
-            return _parse_columns(list(data.T), ("",) * width, name, len(data))
-        integers = data.dtype.kind != "f"
-        values = torch.from_numpy(np.array(data, dtype=np.float64, order="C"))
-    elif data.is_complex():
-        raise ValueError(f"{name} holds complex numbers: pass their real and imaginary parts")
-    else:
-        integers = not data.is_floating_point()
-        values = data.detach().to(widest_float(data.device))
-    return _Parsed(values, ("",) * width, {}, ("i" if integers else "f") * width)
-
-
-def _as_array(data: Data, name: str) -> Any:
-    try:
-        if isinstance(data, list | tuple) and data and isinstance(data[0], Tensor):
-            return torch.stack(list(data))
-        array = np.asarray(data)
-    except (ValueError, RuntimeError) as error:
-        raise ValueError(f"{name} has rows of unequal length") from error
-    # NumPy would turn the numbers of a mixed list into text.
-    return np.asarray(data, dtype=object) if array.dtype.kind in "US" else array
-
-
-def _parse_mapping(data: Mapping[str, Data], name: str) -> _Parsed:
-    parts = {str(key): _parse(item, f"{name}[{key!r}]", 0) for key, item in data.items()}
-    if len({len(part.numbers) for part in parts.values()}) != 1:
-        raise ValueError(f"{name} must hold columns of equal length")
-    names: list[str] = []
-    text: dict[int, list[str]] = {}
-    for key, part in parts.items():
-        text |= {len(names) + column: labels for column, labels in part.text.items()}
-        width = len(part.names)
-        names += [key] if width == 1 else [f"{key}[{j}]" for j in range(width)]
-    blocks = [part.numbers for part in parts.values()]
-    device = next((block.device for block in blocks if not block.is_cpu), blocks[0].device)
-    values = torch.cat([block.to(device, widest_float(device)) for block in blocks], 1)
-    return _Parsed(values, tuple(names), text, "".join(part.kinds for part in parts.values()))
-
-
-def _parse_frame(data: Any, name: str) -> _Parsed:
-    frame = data.to_frame(data.name) if data.ndim == 1 else data
-    names = tuple(label if isinstance(label, str) else "" for label in frame.columns)
-    series = [column for _, column in frame.items()]
-    columns = [
-        column.astype(object).where(column.notna(), None).to_numpy()
-        if column.hasnans
-        else column.to_numpy()
-        for column in series
-    ]
-    parsed = _parse_columns(columns, names, name, len(frame))
-    declared = ["l" if column.dtype == "category" else "" for column in series]
-    kinds = "".join(own or seen for own, seen in zip(declared, parsed.kinds, strict=True))
-    return replace(parsed, kinds=kinds)
-
-
-def _parse_columns(columns: list[Any], names: tuple[str, ...], name: str, rows: int) -> _Parsed:
-    values, text, kinds = np.zeros((len(columns), rows)), {}, ""
-    for j, column in enumerate(columns):
-        if column.dtype.kind == "O":
-            column = _unbox(column, _place(name, names, j))
-        if column.dtype.kind in "mM":
-            column = (column - np.zeros((), column.dtype)) / np.timedelta64(1, "s")
-        if column.dtype.kind in "biuf":
-            values[j] = column
-            kinds += "f" if column.dtype.kind == "f" else "i"
-        elif column.dtype.kind == "c":
-            raise ValueError(f"{name} holds complex numbers: pass their real and imaginary parts")
-        else:
-            text[j] = [str(label) for label in column]
-            kinds += "l"
-    return _Parsed(torch.from_numpy(values.T.copy()), names, text, kinds)
-
-
-def _unbox(column: Any, place: str) -> Any:
-    """Give a column of Python objects a numeric dtype if it holds numbers."""
-    types = set(map(type, column))
-    numeric = {kind for kind in types if issubclass(kind, numbers.Number | np.bool_)}
-    if types == numeric:
-        array = np.array(column.tolist())
-        return array.astype(np.float64) if array.dtype.kind == "O" else array
-    if any(issubclass(kind, list | tuple | np.ndarray | Tensor) for kind in types):
-        raise ValueError(f"{place} holds sequences: give each number a column of its own")
-    if numeric or type(None) in types:
-        missing = [row for row, item in enumerate(column) if item is None or item != item]
-        if missing:
-            raise ValueError(
-                f"{place} has {len(missing)} missing values, the first in row {missing[0]}"
-            )
-        row = next(row for row, item in enumerate(column) if type(item) not in numeric)
-        raise ValueError(f"{place} mixes numbers with text, such as {column[row]!r} in row {row}")
-    return column
-
-
-def _place(name: str, names: tuple[str, ...], column: int) -> str:
-    if names[column]:
-        return f"{name} column {names[column]!r}"
-    return name if len(names) == 1 else f"{name} column {column}"
-
-
-def _require_finite(parsed: _Parsed, name: str) -> None:
+def _require_finite(parsed: Parsed, name: str) -> None:
     if parsed.numbers.sum().isfinite():
         return
     bad = (~parsed.numbers.isfinite()).nonzero()
@@ -361,14 +224,14 @@ def _require_finite(parsed: _Parsed, name: str) -> None:
         row, column = bad[0].tolist()
         kind = "NaN" if parsed.numbers[row, column].isnan() else "infinity"
         raise ValueError(
-            f"{_place(name, parsed.names, column)} holds {kind} in row {row} "
+            f"{describe_column(name, parsed.names, column)} holds {kind} in row {row} "
             f"({len(bad)} values in all are missing or not finite)"
         )
 
 
-def _label_columns(data: Data, parsed: _Parsed, name: str) -> tuple[int, ...]:
+def _label_columns(data: Data, parsed: Parsed, name: str) -> tuple[int, ...]:
     columns = range(len(parsed.kinds))
-    if isinstance(data, _Declared):
+    if isinstance(data, Declared):
         if parsed.text and not data.labels:
             raise ValueError(f"{name} was declared as numbers, but holds text")
         return tuple(columns) if data.labels else ()
