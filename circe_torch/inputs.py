@@ -209,10 +209,10 @@ def class_codes(values: Tensor) -> Tensor:
 def _reject_identifiers(variable: Variable) -> None:
     for column in variable.schema.labels:
         if len(variable.values[:, column].unique()) == len(variable):
+            place = describe_column(variable.schema.name, variable.schema.columns, column)
             raise ValueError(
-                f"{describe_column(variable.schema.name, variable.schema.columns, column)} holds labels "
-                "that never repeat, so no two rows can be compared: is it an identifier, or "
-                "numbers stored as text?"
+                f"{place} holds labels that never repeat, so no two rows can be compared: is it "
+                "an identifier, or numbers stored as text?"
             )
 
 
