@@ -6,6 +6,7 @@ A batch is a tuple `(inputs, target, nuisance)`, or a dict with those keys.
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -15,10 +16,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from circe_torch.containers import Declared
+
 OUTPUT = "output"
 """The layer name that stands for what the network returns."""
 
-Layers = str | Sequence[str] | None
+Layers = str | int | Sequence[str | int] | None
 
 
 class Batch(NamedTuple):
@@ -76,7 +79,10 @@ def layer_names(layer: Layers) -> list[str]:
     """The names that a `layer` argument selects; `None` selects the output."""
     if layer is None:
         return [OUTPUT]
-    names = [layer] if isinstance(layer, str) else [str(name) for name in layer]
+    listed = [layer] if isinstance(layer, str | int | nn.Module) else list(layer)
+    if any(isinstance(name, nn.Module) for name in listed):
+        raise TypeError("layer must be a name from network.named_modules(), not the module itself")
+    names = list(map(str, listed))
     if not names:
         raise ValueError("layer is empty: name at least one layer, or pass None for the output")
     return names
@@ -90,7 +96,8 @@ def find_layer(network: nn.Module, name: str) -> nn.Module:
     for candidate in (name, f"network.{name}"):
         if candidate in modules:
             return modules[candidate]
-    nearest = difflib.get_close_matches(name, filter(None, modules), n=3, cutoff=0)
+    own = [key.removeprefix("network.") for key in modules if key.startswith("network.")]
+    nearest = difflib.get_close_matches(name, own or filter(None, modules), n=3, cutoff=0)
     raise ValueError(f"layer {name!r} is not in the network; the nearest names are {nearest}")
 
 
@@ -140,18 +147,28 @@ def to_host(values: Any) -> Any:
     """A copy of a batch's rows that holds on to no device, graph or loader worker's memory."""
     if isinstance(values, Mapping):
         return {name: to_host(column) for name, column in values.items()}
+    if isinstance(values, Declared):
+        return replace(values, data=to_host(values.data))
     if isinstance(values, Tensor):
         return values.detach().to("cpu", copy=True)
     return values
 
 
 def concatenate(parts: Sequence[Any]) -> Any:
-    """Join batches of tensors, arrays, sequences, or dicts of these, row after row."""
+    """Join batches of tensors, arrays, frames, sequences, or dicts of these, row after row."""
     first = parts[0]
     if first is None:
         return None
     if isinstance(first, Mapping):
         return {name: concatenate([part[name] for part in parts]) for name in first}
+    if isinstance(first, Declared):
+        return replace(first, data=concatenate([part.data for part in parts]))
+    if hasattr(first, "iloc"):
+        import pandas as pd
+
+        # Batches with different categories would lose the dtype that marks them as labels.
+        categories = pd.DataFrame(first).select_dtypes("category")
+        return pd.concat(map(pd.DataFrame, parts)).astype(dict.fromkeys(categories, "category"))
     if isinstance(first, Tensor):
         return torch.cat(list(parts))
     if isinstance(first, np.ndarray):
@@ -176,6 +193,8 @@ def pool(parts: Iterable[Any], limit: int | None = None) -> Any:
 def _first_rows(values: Any, count: int | None) -> Any:
     if isinstance(values, Mapping):
         return {name: _first_rows(column, count) for name, column in values.items()}
+    if isinstance(values, Declared):
+        return replace(values, data=_first_rows(values.data, count))
     # Pickling a slice of a tensor would send its whole storage.
     return values if values is None or count is None else to_host(values[:count])
 

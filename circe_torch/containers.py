@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from datetime import UTC, date
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,10 @@ Data = Any
 
 @dataclass(frozen=True)
 class Declared:
-    """Data whose columns are all labels, or all numbers, because the user said so."""
+    """Data with the kind of each column, or one kind for all: [l]abel, [n]umber or [?]."""
 
     data: Data
-    labels: bool
+    kinds: str
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,23 @@ class Parsed:
     numbers: Tensor  # zero in the columns of text
     names: tuple[str, ...]
     text: dict[int, list[str]]
-    kinds: str  # a letter for each column: [l]abel, [i]nteger or [f]loat
+    kinds: str  # of each column: [l]abel or [n]umber if known, else [i]nteger or [f]loat
+
+    def in_order(self, names: tuple[str, ...]) -> "Parsed":
+        """The same columns, in the order of ``names``."""
+        places = [self.names.index(name) for name in names]
+        return Parsed(
+            torch.stack([self.numbers[:, old] for old in places], 1),
+            names,
+            {new: self.text[old] for new, old in enumerate(places) if old in self.text},
+            "".join(self.kinds[old] for old in places),
+        )
 
 
 def parse(data: Data, name: str, rows: int) -> Parsed:
     """Take apart the argument called ``name``. ``None`` gives ``rows`` rows of no columns."""
     if isinstance(data, Declared):
-        data = data.data
+        return _parse_declared(data, name, rows)
     if data is None:
         if name != "given":
             raise ValueError(f"{name} is None")
@@ -64,7 +75,21 @@ def parse(data: Data, name: str, rows: int) -> Parsed:
     return Parsed(values, ("",) * width, {}, ("i" if integers else "f") * width)
 
 
+def _parse_declared(declared: Declared, name: str, rows: int) -> Parsed:
+    parsed = parse(declared.data, name, rows)
+    width = len(parsed.kinds)
+    kinds = declared.kinds * width if len(declared.kinds) == 1 else declared.kinds.ljust(width, "?")
+    if len(kinds) > width:
+        raise ValueError(f"{name} has {width} columns, but {len(kinds)} were declared")
+    if any(kinds[column] == "n" for column in parsed.text):
+        raise ValueError(f"{name} was declared as numbers, but holds text")
+    pairs = zip(kinds, parsed.kinds, strict=True)
+    return replace(parsed, kinds="".join(seen if own == "?" else own for own, seen in pairs))
+
+
 def _as_array(data: Data, name: str) -> Any:
+    if np.ma.is_masked(data):
+        raise ValueError(f"{name} has {np.ma.count_masked(data)} masked values: drop their rows")
     try:
         if isinstance(data, list | tuple) and data and isinstance(data[0], Tensor):
             return torch.stack(list(data))
@@ -126,12 +151,19 @@ def _parse_columns(columns: list[Any], names: tuple[str, ...], name: str, rows: 
 
 
 def _unbox(column: Any, place: str) -> Any:
-    """Give a column of Python objects a numeric dtype if it holds numbers."""
+    """Give a column of Python objects a dtype of its own if it holds numbers or dates."""
     types = set(map(type, column))
     numeric = {kind for kind in types if issubclass(kind, numbers.Number | np.bool_)}
     if types == numeric:
         array = np.array(column.tolist())
         return array.astype(np.float64) if array.dtype.kind == "O" else array
+    if all(issubclass(kind, date) for kind in types):
+        aware = [getattr(item, "tzinfo", None) for item in column]
+        plain = (
+            t.astimezone(UTC).replace(tzinfo=None) if zone else t
+            for t, zone in zip(column, aware, strict=True)
+        )
+        return np.array(list(plain), dtype="datetime64[us]")
     if any(issubclass(kind, list | tuple | np.ndarray | Tensor) for kind in types):
         raise ValueError(f"{place} holds sequences: give each number a column of its own")
     if numeric or type(None) in types:

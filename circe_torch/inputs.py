@@ -1,5 +1,6 @@
 """Turn whatever the user holds into a matrix, and remember which columns are labels."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -18,12 +19,20 @@ WIDE = 16
 
 def as_labels(data: Data) -> Data:
     """Declare that every column of ``data`` holds class labels, whatever it looks like."""
-    return Declared(data, labels=True)
+    return Declared(data, "l")
 
 
 def as_numbers(data: Data) -> Data:
     """Declare that every column of ``data`` holds quantities, whatever it looks like."""
-    return Declared(data, labels=False)
+    return Declared(data, "n")
+
+
+def with_labels_in(data: Data, columns: Collection[int], name: str) -> Data:
+    """Declare that these ``columns`` of ``data`` hold labels, and the others quantities."""
+    positions = range(len(parse(data, name, 0).kinds))
+    if not set(columns) <= set(positions):
+        raise ValueError(f"{name} has {len(positions)} columns, so no labels in {list(columns)}")
+    return Declared(data, "".join("l" if j in columns else "n" for j in positions))
 
 
 @record
@@ -79,6 +88,14 @@ class Schema:
         named = ", ".join(self.columns[j] or f"column {j}" for j in self.labels)
         return f"numbers, with labels in {named}"
 
+    def declare(self, data: Data) -> Data:
+        """``data``, marked so that its columns are read as these were."""
+        kinds = (
+            "l" if j in self.labels else "?" if j in self.guessed else "n"
+            for j in range(self.width)
+        )
+        return Declared(data, "".join(kinds))
+
     def encode(self, data: Data, rows: int = 0) -> Tensor:
         """Read more rows as an (n, d) float64 matrix, without looking at the values.
 
@@ -95,13 +112,18 @@ class Schema:
                 "same columns, or call fit again"
             )
         if parsed.names != self.columns and all(parsed.names) and all(self.columns):
-            raise ValueError(
-                f"{self.name} has the columns {parsed.names}, but fit saw {self.columns}"
-            )
+            if sorted(parsed.names) != sorted(set(self.columns)):
+                raise ValueError(
+                    f"{self.name} has the columns {parsed.names}, but fit saw {self.columns}"
+                )
+            return self._encode(parsed.in_order(self.columns))
         if parsed.text.keys() != self.tables.keys():
             raise ValueError(f"{self.name} holds text where fit saw numbers, or the reverse")
-        if self.tables or self.fractional:
+        soft = [j for j in self.labels if parsed.kinds[j] == "f" and j not in self.fractional]
+        if self.tables or self.fractional or soft:
             values = values.clone()
+        for column in soft:  # a smoothed or mixed label counts as the nearest class
+            values[:, column].round_()
         for column, table in self.tables.items():
             codes = {label: code for code, label in enumerate(table)}
             coded = [codes.setdefault(label, len(codes)) for label in parsed.text[column]]
@@ -154,10 +176,9 @@ def read(data: Data, name: str, rows: int = 0) -> Variable:
         raise ValueError(f"{name} has no rows")
     _require_finite(parsed, name)
     tables = {column: tuple(dict.fromkeys(text)) for column, text in parsed.text.items()}
-    labels = _label_columns(data, parsed, name)
+    labels = _label_columns(parsed)
     fractional = tuple(j for j in labels if parsed.numbers[:, j].frac().any())
-    undeclared = "" if isinstance(data, Declared) else parsed.kinds
-    guessed = tuple(j for j, kind in enumerate(undeclared) if kind != "l")
+    guessed = tuple(j for j, kind in enumerate(parsed.kinds) if kind in "if")
     schema = Schema(name, parsed.names, labels, tables, fractional, guessed)
     return Variable(schema._encode(parsed), schema)
 
@@ -175,7 +196,10 @@ def read_aligned(min_rows: int = 1, /, **arguments: Data) -> list[Variable]:
                 f"{name} has {len(variable)} rows, but {first.schema.name} has {len(first)}"
             )
         if len(variable) < min_rows:
-            raise ValueError(f"{name} has {len(variable)} rows: too few, {min_rows} are needed")
+            hint = " (several columns go in a dict)" if isinstance(data, tuple) else ""
+            raise ValueError(
+                f"{name} has {len(variable)} rows: too few, {min_rows} are needed{hint}"
+            )
         if len(variable) > FEW_VALUES:
             _reject_identifiers(variable)
         variables.append(replace(variable, values=variable.values.to(first.values.device)))
@@ -193,6 +217,27 @@ def read_variables(
 def varying_columns(values: Tensor) -> Tensor:
     """A mask of the columns that are not constant."""
     return (values != values[:1]).any(0)
+
+
+def possible_codes(variable: Variable) -> list[int]:
+    """The columns that were taken for numbers, but whose recurring integers may stand for labels.
+
+    Regressions and tests read these both ways. A wide variable is spared the cost.
+    """
+    schema = variable.schema
+
+    def recur(column: Tensor) -> bool:
+        most = min(len(column) / 2, 1000)
+        return not column[:256].frac().any() and 2 < len(column.unique()) <= most
+
+    guessed = (j for j in schema.guessed if j not in schema.labels and schema.width <= 2)
+    return [j for j in guessed if recur(variable.values[:, j])]
+
+
+def possible_quantities(variable: Variable) -> list[int]:
+    """The columns that were taken for many class indices, but may be percentages or days."""
+    guessed = (j for j in variable.schema.guessed if j in variable.schema.labels)
+    return [j for j in guessed if len(variable.values[:, j].unique()) > FEW_VALUES]
 
 
 def class_codes(values: Tensor) -> Tensor:
@@ -229,17 +274,13 @@ def _require_finite(parsed: Parsed, name: str) -> None:
         )
 
 
-def _label_columns(data: Data, parsed: Parsed, name: str) -> tuple[int, ...]:
-    columns = range(len(parsed.kinds))
-    if isinstance(data, Declared):
-        if parsed.text and not data.labels:
-            raise ValueError(f"{name} was declared as numbers, but holds text")
-        return tuple(columns) if data.labels else ()
-    unnamed_and_wide = len(columns) > WIDE and not any(parsed.names)
+def _label_columns(parsed: Parsed) -> tuple[int, ...]:
+    guessing = len(parsed.kinds) <= WIDE or any(parsed.names)
     return tuple(
         j
-        for j, kind in zip(columns, parsed.kinds, strict=True)
-        if kind == "l" or (not unnamed_and_wide and _looks_like_labels(parsed.numbers[:, j], kind))
+        for j, kind in enumerate(parsed.kinds)
+        if kind == "l"
+        or (guessing and kind != "n" and _looks_like_labels(parsed.numbers[:, j], kind))
     )
 
 

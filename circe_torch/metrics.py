@@ -109,7 +109,10 @@ def group_codes(variable: Variable) -> Iterator[Tensor]:
     """For each column, the rows' groups 0, 1, ...: its labels, or the quartiles of its numbers."""
     for index, column in enumerate(variable.values.cpu().T.contiguous()):
         if index not in variable.schema.labels:
-            column = torch.bucketize(column, _quantiles(column, 4)[1:-1])
+            edges = _quantiles(column, 4)
+            # A value that fills a quarter by itself is a group by itself.
+            common = torch.isin(column, edges[1:][edges.diff() == 0])
+            column = 2 * torch.bucketize(column, edges[1:-1]) + common
         yield column.unique(return_inverse=True)[1]
 
 

@@ -69,7 +69,7 @@ class Fitted(nn.Module, Generic[T]):
         return self._fitted
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, "fitted": _pack(self._fitted, self._user_objects())}
+        return {"version": FORMAT_VERSION, "fitted": self.pack(self._fitted)}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         if state["version"] > FORMAT_VERSION:
@@ -77,7 +77,15 @@ class Fitted(nn.Module, Generic[T]):
                 f"this state has format version {state['version']}, but this circe_torch reads "
                 f"up to version {FORMAT_VERSION}: upgrade circe_torch"
             )
-        self.store(_unpack(state["fitted"], self._user_objects()))
+        self.store(self.unpack(state["fitted"]))
+
+    def pack(self, value: Any) -> Any:
+        """Reduce a value to what ``torch.load(weights_only=True)`` accepts."""
+        return _pack(value, self._user_objects())
+
+    def unpack(self, packed: Any) -> Any:
+        """Rebuild what `pack` was given."""
+        return _unpack(packed, self._user_objects())
 
     def _user_objects(self) -> list[object]:
         """The user's callables among the settings. A state dict refers to them by position."""
@@ -136,7 +144,6 @@ def _leaves(value: Any) -> Iterator[object]:
 
 
 def _pack(value: Any, user_objects: list[object]) -> Any:
-    """Reduce a value to what ``torch.load(weights_only=True)`` accepts."""
     if _is_record(value):
         return {"record": type(value).__name__, "items": _pack(_fields(value), user_objects)}
     if isinstance(value, dict):

@@ -1,5 +1,6 @@
 """Baselines that are not penalties. Each builds a Lightning module from a network and a task."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ class Adversarial(PenalizedModule):
     def __init__(self, network: nn.Module, task: Task, speed: float = 10.0, **options: Any) -> None:
         super().__init__(network, nn.Identity(), task=task.kind, **options)
         self.speed = speed  # an adversary that lags behind the network teaches it nothing
-        self.nuisance_code = Code(task.train.nuisance)
+        self.nuisance_code = Code(task.train.nuisance, task.coded_columns)
         self.target_code = Code(task.train.target)
         with torch.no_grad():
             sample = self._view(Batch(*task.train[:2]), network.eval())[1]
@@ -95,30 +96,37 @@ class GroupDRO(PenalizedModule):
 
 
 class Code(nn.Module):
-    """Turns numbers into standardised columns, and integer rows into one-hot training values."""
+    """Turns numbers into standardised columns, and labels into one-hot training values.
+
+    Each distinct row of integers is one label; among floats, only the `coded` columns hold labels.
+    """
 
     values: Tensor
     mean: Tensor
     spread: Tensor
 
-    def __init__(self, training: Tensor) -> None:
+    def __init__(self, training: Tensor, coded: Sequence[int] = ()) -> None:
         super().__init__()
         training = training.reshape(len(training), -1)
         self.of_labels = not training.is_floating_point()
+        self.coded = list(coded)
         if self.of_labels:
             self.register_buffer("values", training.unique(dim=0))
-            self.width = len(self.values)
         else:
             spread = training.std(0)
             self.register_buffer("mean", training.mean(0))
             self.register_buffer("spread", spread.where(spread > 0, 1))
-            self.width = training.shape[1]
+            self.labels = nn.ModuleList(Code(training[:, column].long()) for column in coded)
+        self.width = self(training[:1]).shape[1]
 
     def forward(self, rows: Tensor) -> Tensor:
         rows = rows.reshape(len(rows), -1)
         if self.of_labels:
             return (rows[:, None] == self.values).all(2).float()
-        return (rows - self.mean) / self.spread
+        columns = list(((rows - self.mean) / self.spread).split(1, 1))
+        for column, code in zip(self.coded, self.labels, strict=True):
+            columns[column] = code(rows[:, column])
+        return torch.cat(columns, 1)
 
     def index(self, rows: Tensor) -> Tensor:
         """Each row's position among the training values."""

@@ -1,5 +1,6 @@
 """One job: its folder, its Weights & Biases run and its `results.json`."""
 
+import hashlib
 import json
 import os
 import sys
@@ -68,6 +69,10 @@ def _claim(directory: Path, config: DictConfig) -> dict[str, Any]:
     settings: Any = OmegaConf.to_container(config, resolve=True)
     del settings["wandb"]
     settings.get("trainer", {}).pop("enable_progress_bar", None)
+    table = Path(str(settings.get("data", {}).get("path")))
+    if table.is_file():  # other rows would give another split, and mix training rows into the test
+        with table.open("rb") as file:
+            settings["data"]["sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
     path = directory / SETTINGS
     if any((directory / name).exists() for name in (RESULTS, CHECKPOINT)):
         earlier = json.loads(path.read_bytes()) if path.exists() else {}

@@ -23,6 +23,8 @@ def convnet(
     hidden: Sequence[int] = (64,),
 ) -> nn.Module:
     """Strided convolutions, each halving the image, then hidden layers."""
+    if len(input_shape) != 3:
+        raise ValueError(f"model=convnet needs images; got inputs of shape {tuple(input_shape)}")
     depth, height, width = input_shape
     layers: list[nn.Module] = []
     for filters in channels:

@@ -61,6 +61,16 @@ RULES: dict[str, Rule] = {
     "audit.alpha": ("between 0 and 1", lambda value: _is_amount(value) and 0 < value < 1),
     "wandb.mode": _one_of("offline", "online", "disabled"),
 }
+METHOD_KEYS = (
+    "name",
+    "penalty",
+    "baseline",
+    "weight",
+    "tolerance",
+    "layer",
+    "conditional",
+    "oracle",
+)
 
 
 def check_value(config: DictConfig, key: str) -> None:
@@ -82,7 +92,10 @@ def check_settings(config: DictConfig) -> None:
         return
     if config.method.baseline and config.method.weight == "auto":
         raise SettingsError(f"method.weight must be a number for method={config.method.name}")
-    if config.method.tolerance and config.method.penalty and config.method.weight != "auto":
+    if unknown := [key for key in config.method if key not in METHOD_KEYS]:
+        raise SettingsError(f"method.{unknown[0]} is not one of {', '.join(METHOD_KEYS)}")
+    weighted = config.method.penalty or config.method.baseline
+    if config.method.tolerance and weighted and config.method.weight != "auto":
         raise SettingsError("method.tolerance needs method.weight=auto")
     if config.trainer.devices != 1 and config.trainer.get("strategy") != "ddp_spawn":
         raise SettingsError(f"trainer.devices={config.trainer.devices} needs trainer=ddp")

@@ -12,7 +12,15 @@ SHOWN = (
     *("test/mse", "shifted/mse", "test/accuracy", "shifted/accuracy"),
     *("test/odds_gap", "test/nuisance_r2", "effect size"),
 )
-UNVARIED = ("seed", "data.seed", "study.seed", "method.name", "method.weight", "method.tolerance")
+UNVARIED = (
+    "seed",
+    "data.seed",
+    "data.sha256",
+    "study.seed",
+    "method.name",
+    "method.weight",
+    "method.tolerance",
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,10 @@ class Comparison:
         metric = next((name for name in SHOWN if name.startswith("shifted/") and name in jobs), "")
         if not metric:
             return {}
-        plain, oracle = (self.jobs[self.jobs["method"] == name] for name in ("erm", "oracle"))
+        plain, oracle = (
+            self.jobs[self.jobs["name"] == name].drop_duplicates("seed")
+            for name in ("erm", "oracle")
+        )
         scores = [part.set_index("seed")[metric] for part in (plain, jobs, oracle)]
         worst, own, best = pd.concat(scores, axis="columns", join="inner").mean()
         return (
@@ -129,7 +140,9 @@ def _label(name: str, settings: pd.DataFrame) -> list[str]:
 def _job_row(job: Results) -> dict[str, Any]:
     audit = job["audit"]
     return {
-        **{key: job[key] for key in ("method", "seed", "selection")},
+        **{key: job[key] for key in ("method", "selection")},
+        "name": job["method"],
+        "seed": f"{job['seed']} {job['settings'].get('data', {}).get('seed')}",
         "weight": _weight(job),
         **job["metrics"],
         "effect size": audit["effect_size"],

@@ -32,7 +32,10 @@ def train(config: DictConfig, directory: Path, run: Any) -> dict[str, Any]:
     _quieten_lightning()
     seed_everything(config.seed, verbose=False)
     task = load_task(config)
-    module = build_module(config, task)
+    try:
+        module = build_module(config, task)
+    except (TypeError, ValueError) as error:
+        raise SettingsError(f"cannot build method={config.method.name}: {error}") from error
     options = instantiate(config.trainer, _convert_="all")
     steps = options.pop("max_steps")
     epochs = steps * config.batch_size // len(task.train)
@@ -79,6 +82,7 @@ def build_module(config: DictConfig, task: Task) -> PenalizedModule:
         "weight": 1 if weight == "auto" else weight or 0,
         "layer": method.layer,
         "conditional": method.conditional,
+        "nuisance_labels": task.nuisance_labels,
         **config.optimizer,
     }
     if method.baseline:
@@ -95,12 +99,17 @@ def evaluate(
     """Measure every method alike, in one process, and audit it on the test rows."""
     method = config.method
     module = MODULES[config.goal](
-        network, task=task.kind, weight=0, layer=method.layer, conditional=method.conditional
+        network,
+        task=task.kind,
+        weight=0,
+        conditional=method.conditional,
+        nuisance_labels=task.nuisance_labels,
     )
-    auditor = AuditCallback(alpha=config.audit.alpha, seed=config.seed)
+    auditor = AuditCallback(method.layer, alpha=config.audit.alpha, seed=config.seed)
     trainer = _trainer(
         directory,
         accelerator=config.trainer.accelerator,
+        precision=config.trainer.precision,
         devices=1,
         logger=False,
         callbacks=[auditor],

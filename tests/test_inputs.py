@@ -51,8 +51,9 @@ def test_later_rows_use_the_fitted_codes():
     schema = read({"sex": ["F", "M"], "age": torch.tensor([30.5, 41.0])}, "x").schema
     later = schema.encode({"sex": ("M", "X", "F"), "age": [1.0, 2.0, 3.0]})
     assert later.tolist() == [[1, 1], [2, 2], [0, 3]]
+    assert schema.encode({"age": [7.0], "sex": ["M"]}).tolist() == [[1, 7]]
     with pytest.raises(ValueError, match="has the columns"):
-        schema.encode({"age": [1.0], "sex": ["F"]})
+        schema.encode({"sex": ["F"], "height": [1.0]})
 
 
 def test_fractional_labels_match_across_dtypes():
@@ -89,3 +90,28 @@ def test_bad_input_names_its_cause(data, message):
 def test_class_codes_count_by_first_appearance():
     rows = torch.tensor([[7.0, 1], [2, 1], [7, 1], [7, 0]])
     assert class_codes(rows).tolist() == [0, 1, 0, 2]
+
+
+def test_dates_in_any_form_are_numbers():
+    days = pd.Series(pd.date_range("2024-01-01", periods=30))
+    expected = read(days, "x").values
+    for form in (days.dt.date, days.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")):
+        variable = read(form, "x")
+        assert torch.equal(variable.values, expected)
+        assert not variable.schema.labels
+
+
+def test_masked_values_are_missing():
+    with pytest.raises(ValueError, match="x has 1 masked values"):
+        read(np.ma.masked_equal([1.0, -999, 3], -999), "x")
+
+
+def test_the_columns_of_a_dict_are_declared_one_by_one():
+    codes = [7, 9, 8] * 5
+    schema = read({"stars": as_numbers(codes), "zip": as_labels(range(15)), "k": codes}, "x").schema
+    assert (schema.labels, schema.guessed) == ((1, 2), (2,))
+
+
+def test_a_smoothed_label_counts_as_its_class():
+    schema = read([0, 1] * 5, "x").schema
+    assert schema.encode([0.05, 0.95]).flatten().tolist() == [0, 1]

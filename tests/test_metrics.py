@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from circe_torch.metrics import nuisance_r2, odds_gap, parity_gap, worst_group_error
 
@@ -65,3 +66,9 @@ def test_nuisance_r2_is_zero_where_nothing_is_left_to_explain():
 def test_bad_input_is_named(decisions, nuisance, message):
     with pytest.raises(ValueError, match=message):
         parity_gap(decisions, nuisance)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_value_that_most_rows_have_is_a_group(sign):
+    nuisance = torch.cat([torch.ones(800), torch.linspace(0, 0.9, 200)])
+    assert parity_gap(nuisance == 1, sign * nuisance) == 1

@@ -11,12 +11,13 @@ import pandas as pd
 import torch
 
 from circe_torch import testing
+from circe_torch.checks import check_alpha
 from circe_torch.cli.gaps import Gaps, measure_gaps
 from circe_torch.cli.question import Question
 from circe_torch.inputs import Data, Variable, as_numbers, read
 from circe_torch.sampling import seeded
 from circe_torch.testing.question import enough_draws
-from circe_torch.testing.result import IndependenceResult, check_alpha
+from circe_torch.testing.result import IndependenceResult
 
 MAX_SEPARATE = 20
 """More nuisance columns than this, an embedding for instance, are only tested together."""

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from circe_torch.embedding.ridge import has_classes
 from circe_torch.inputs import Variable, class_codes
 from circe_torch.metrics import group_codes, least_squares, splines
 
@@ -42,7 +41,8 @@ def measure_gaps(
     groups = name_groups(nuisance, variable)
     codes = torch.tensor(groups.cat.codes.to_numpy(), dtype=torch.long)
     members = F.one_hot(codes).double()
-    columns = pd.get_dummies(features, prefix_sep=" is ", dtype=float)
+    shares = {name: f"the share with {name}" for name in features.select_dtypes("category")}
+    columns = pd.get_dummies(features, shares, " = ", columns=list(shares), dtype=float)
     both = torch.cat([members, torch.tensor(columns.to_numpy(dtype=float))], dim=1)
     both -= both.mean(0)
     adjusted_members, adjusted = _adjust(both, given).split([members.shape[1], columns.shape[1]], 1)
@@ -69,7 +69,9 @@ def name_groups(column: pd.Series, variable: Variable) -> pd.Series:
     """Each row's group, as a categorical: its label, or the range of its quarter of the rows."""
     [codes] = group_codes(variable)
     by_code = column.groupby(codes.numpy())
-    if variable.schema.labels:
+    if column.name in column.attrs.get("dates", ()):
+        names = by_code.agg(lambda part: _name_days(part.min(), part.max()))
+    elif variable.schema.labels:
         names = by_code.first().sort_values().astype(str)
     else:
         names = by_code.agg(lambda part: _name_range(part.min(), part.max()))
@@ -81,6 +83,10 @@ def name_groups(column: pd.Series, variable: Variable) -> pd.Series:
     return pd.Series(groups, index=column.index)
 
 
+def _name_days(*days: float) -> str:
+    return " to ".join(dict.fromkeys(f"{pd.Timestamp(day, unit='D'):%Y-%m-%d}" for day in days))
+
+
 def _name_range(low: float, high: float) -> str:
     """Both ends, with enough decimals to show three digits of their distance."""
     if low == high:
@@ -90,7 +96,7 @@ def _name_range(low: float, high: float) -> str:
 
 
 def _adjust(values: Tensor, given: Variable) -> Tensor:
-    if has_classes(given):
+    if given.schema.all_labels:
         codes = class_codes(given.values)
         sums = values.new_zeros(int(codes.max()) + 1, values.shape[1]).index_add_(0, codes, values)
         return values - (sums / codes.bincount()[:, None])[codes]

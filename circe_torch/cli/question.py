@@ -61,7 +61,10 @@ def read_question(options: Namespace) -> Question:
     tested = roles["features"] + roles["nuisance"] + roles["given"]
     identifiers = [name for name in roles["groups"] if name not in tested]
     frame = table.select(
-        tested + identifiers, labels=labels + identifiers, drop_missing=options.drop_missing
+        tested + identifiers,
+        labels=labels,
+        identifiers=identifiers,
+        drop_missing=options.drop_missing,
     )
     for name in numbers:
         if name in tested and frame[name].dtype == "category":

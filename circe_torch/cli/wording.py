@@ -55,9 +55,10 @@ def details(findings: Findings) -> list[str]:
         return [evidence, caveat, *_blind_spots(findings)]
     size = []
     if result.effect_size is not None:
+        joint = " of all the nuisances together" if len(findings.tests) > 1 else ""
         size = [
-            f"The effect size is {result.effect_size:.3f} on the scale of a squared correlation, "
-            "where 0 is none and 1 the most."
+            f"The effect size{joint} is {result.effect_size:.3f} on the scale of a squared "
+            "correlation, where 0 is none and 1 the most."
         ]
     found = [test.columns[0] for test in findings.tests if test.rejected and len(test.columns) == 1]
     gaps = filter(None, (_widest_gap(findings, name) for name in found))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from circe_torch.embedding.indices import find_indices, find_steps
-from circe_torch.inputs import Variable, varying_columns
+from circe_torch.inputs import Variable, possible_codes, varying_columns
 from circe_torch.kernels.scales import QUANTILE_ROWS, centre_and_scale, tame
 from circe_torch.sampling import subsample
 from circe_torch.state import record
@@ -58,12 +58,9 @@ class Design:
         labels = [j for j, count in counts.items() if count > 2]
         is_number = varying_columns(values)
         is_number[labels] = False
-        if given.schema.width <= 2:
-            both = [
-                j for j in given.schema.guessed if is_number[j] and _could_be_codes(values[:, j])
-            ]
-            counts |= {j: len(values[:, j].unique()) for j in both}
-            labels += both
+        both = possible_codes(given)
+        counts |= {j: len(values[:, j].unique()) for j in both}
+        labels += both
         numbers = values[:, is_number]
         centre, scale = centre_and_scale(numbers)
         standard = (numbers - centre) / scale
@@ -111,8 +108,3 @@ class Design:
         y = subsample(output, rows)
         stepped, steps = find_steps(x, y)
         return replace(self, indices=find_indices(x, y, thorough), stepped=stepped, steps=steps)
-
-
-def _could_be_codes(column: Tensor) -> bool:
-    """Whole numbers that recur may be class indices after all, so they are read both ways."""
-    return not column[:256].frac().any() and 2 < len(column.unique()) <= min(len(column) / 8, 1000)

@@ -39,6 +39,9 @@ class Smoother(ABC):
     variance: Tensor
     """Each residual's variance when the noise has variance 1."""
 
+    support: Tensor
+    """From 0 to 1: how well the other fitting rows predict each row."""
+
     @abstractmethod
     def residual(self, outputs: Tensor) -> Tensor:
         """(I − S) ``outputs``, for (n, p) outputs."""
@@ -54,6 +57,7 @@ class ClassSmoother(Smoother):
         self.seen, self.share = counts > 0, 1 / counts.clamp_min(1)
         self.leverage = self.share[:fitting]
         self.variance = torch.cat([1 - self.leverage, 1 + self.share[fitting:]]).clamp_min(1e-6)
+        self.support = torch.cat([1 - self.leverage, self.seen[fitting:] / self.variance[fitting:]])
 
     def residual(self, outputs: Tensor) -> Tensor:
         sums = outputs.new_zeros(self.classes, outputs.shape[1])
@@ -86,6 +90,7 @@ class KernelSmoother(Smoother):
             norms[chunk] = block.square().sum(1)
             self.variance[chunk] = 1 + (block @ self.inner).mul_(block).sum(1)
         self.leverage = norms[:fitting]
+        self.support = torch.cat([1 - self.leverage, 1 / (1 + norms[fitting:])]).clamp_min(0)
         self.variance[:fitting] -= 2 * self.leverage
         self.variance.clamp_min_(1e-6)
         self.missed = 0.0
@@ -156,6 +161,8 @@ def _with_reserve(kernel: RegressionKernel, rows: int) -> RegressionKernel:
     columns = len(kernel.design.numbers)
     floor = min(0.03, 2e-5 * rows)
     floors = torch.ones_like(kernel.additive)
+    if 8 * kernel.design.classes > rows:  # integers that seldom recur are probably just numbers
+        floors[columns:][torch.isin(kernel.design.labels, kernel.design.numbers)] = floor
     floors[:columns] = floor / max(1, columns / 4)
     additive = kernel.additive.maximum(floors)
     # Beyond this many, the waves of even the roughest column are too faint to be fitted.

@@ -32,7 +32,8 @@ class Queries:
         *pair, conditions = read_variables(x, y, given)
         pair.sort(key=lambda variable: variable.values.cpu().numpy().tobytes())
         with self.cache.active():
-            result = self.method(*pair, given=conditions, **self.options)
+            asked = {"given": conditions} if conditions.schema.width else {}
+            result = self.method(*pair, **asked, **self.options)
         return replace(result, p_value=_beyond_the_draws(result))
 
 

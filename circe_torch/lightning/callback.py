@@ -4,9 +4,9 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from circe_torch.batches import Layers, pool, unpadded_length
+from circe_torch.batches import Layers, find_layer, layer_names, pool, unpadded_length
 from circe_torch.lightning.loaders import name_loaders
-from circe_torch.testing.audit import audit_rows, extract_rows
+from circe_torch.testing.audit import audit_rows, check_options, extract_rows
 from circe_torch.testing.result import IndependenceResult
 
 
@@ -36,11 +36,16 @@ class AuditCallback(Callback):
     ) -> None:
         if every_n_epochs is not None and every_n_epochs < 1:
             raise ValueError(f"every_n_epochs must be positive or None, got {every_n_epochs}")
+        check_options(**options)
         self.layer = layer
         self.every_n_epochs = every_n_epochs
         self.options = options
         self.result: IndependenceResult | None = None
         self._parts: list[dict[str, Any]] = []
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        for name in layer_names(self.layer):  # now, not after hours of training
+            find_layer(pl_module, name)
 
     def on_test_batch_end(
         self,

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,12 +25,14 @@ from circe_torch.batches import (
     to_host,
     unpadded_length,
 )
+from circe_torch.inputs import with_labels_in
 from circe_torch.lightning.loaders import name_loaders
 from circe_torch.lightning.precision import keep_labels_exact
 from circe_torch.lightning.randomness import get_random_state, set_random_state
 from circe_torch.lightning.sampling import sample_labels
 from circe_torch.lightning.tasks import TASKS, widen
 from circe_torch.losses import CIRCE, AutoWeight
+from circe_torch.losses.base import Penalty
 
 _RANDOM_STATES = "random_states"
 
@@ -50,6 +53,8 @@ class PenalizedModule(LightningModule):
         weight: Multiplies the penalty. With 0 the training is plain, and nothing is fitted.
         conditional: Whether dependence that the target explains is allowed (equalised odds).
             `False` asks for plain independence (demographic parity).
+        nuisance_labels: The positions of the nuisance's columns that hold labels; the others then
+            hold numbers. By default they are read as the penalty read them, or by their values.
         learning_rate: Of AdamW.
         weight_decay: Of AdamW.
         fit_rows: How many training rows are loaded to fit the penalty.
@@ -64,6 +69,7 @@ class PenalizedModule(LightningModule):
         layer: Layers = None,
         weight: float = 1.0,
         conditional: bool = True,
+        nuisance_labels: Sequence[int] | None = None,
         learning_rate: float = 1e-3,
         weight_decay: float = 0.0,
         fit_rows: int = 20_000,
@@ -71,6 +77,8 @@ class PenalizedModule(LightningModule):
         super().__init__()
         if task not in TASKS:
             raise ValueError(f"task must be one of {list(TASKS)}, got {task!r}")
+        if not isinstance(penalty, nn.Module | None):
+            raise TypeError(f"penalty must be a module, such as CIRCE(), got {penalty!r}")
         if not 0 <= weight < math.inf:
             raise ValueError(f"weight must be finite and at least 0, got {weight}")
         if fit_rows < 1:
@@ -84,6 +92,9 @@ class PenalizedModule(LightningModule):
                 "layer": layer_names(layer),
                 "weight": float(weight),
                 "conditional": bool(conditional),
+                "nuisance_labels": None
+                if nuisance_labels is None
+                else [*map(int, nuisance_labels)],
                 "learning_rate": float(learning_rate),
                 "weight_decay": float(weight_decay),
                 "fit_rows": int(fit_rows),
@@ -102,6 +113,15 @@ class PenalizedModule(LightningModule):
         """What the penalty is fitted on, and an audit conditions on, for this target."""
         given = self.task.given(target)
         return given if self.hparams["conditional"] else None
+
+    def declare_nuisance(self, nuisance: Any) -> Any:
+        """The nuisance, marked so that the penalty, the metrics and an audit read it alike."""
+        if (labels := self.hparams["nuisance_labels"]) is not None:
+            return with_labels_in(nuisance, labels, "nuisance")
+        penalty = self.penalty.penalty if isinstance(self.penalty, AutoWeight) else self.penalty
+        if isinstance(penalty, Penalty) and penalty.is_fitted:
+            return penalty.fitted().schema.declare(nuisance)
+        return nuisance
 
     def task_losses(self, output: Tensor, target: Tensor) -> Tensor:
         """Each row's loss without the penalty, of shape (n,)."""
@@ -167,11 +187,10 @@ class PenalizedModule(LightningModule):
     def on_train_start(self) -> None:
         # By now a checkpoint is restored, and each rank's loader gives its own share of the rows.
         if self.hparams["weight"] and not getattr(self.penalty, "is_fitted", True):
-            loader: Any = self.trainer.train_dataloader
-            labels = sample_labels(loader, self.hparams["fit_rows"])
+            labels = sample_labels(self.trainer, self.hparams["fit_rows"])
             nuisance, target = move_data_to_device(labels, self.device)
             with isolate_rng():
-                self.penalty.fit(nuisance, given=self.given(target))
+                self.penalty.fit(self.declare_nuisance(nuisance), given=self.given(target))
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         loss = self.training_loss(read_batch(batch))
@@ -216,14 +235,16 @@ class PenalizedModule(LightningModule):
             rows = pool(self._evaluated.pop(index, []), unpadded_length(loader))
             if rows is None:
                 continue
+            rows["nuisance"] = self.declare_nuisance(rows["nuisance"])
             loss = rows["losses"].mean().item()
             # A run that has diverged is for the user's callbacks to stop, not for a metric's check.
             measures = {"loss": loss, **(self.measure(rows) if math.isfinite(loss) else {})}
             self.log_dict({f"{name}/{k}": value for k, value in measures.items()}, sync_dist=True)
 
-    # Lightning saves no random state, so a resumed run would shuffle and drop out differently.
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Weight averaging saves its copy of the module, which was made before the penalty's fit.
+        checkpoint["state_dict"].update(self.penalty.state_dict(prefix="penalty."))
+        # Lightning saves no random state, so a resumed run would shuffle and drop out differently.
         if "optimizer_states" in checkpoint:
             checkpoint[_RANDOM_STATES] = pool([[get_random_state(self.device)]])
 

@@ -7,6 +7,8 @@ from itertools import islice
 from typing import Any
 
 import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -16,9 +18,10 @@ from circe_torch.batches import pool, read_batch, to_host, unpadded_length
 _MAX_BATCHES = 200_000
 
 
-def sample_labels(loader: Iterable[Any], rows: int = 20_000) -> tuple[Any, Any]:
+def sample_labels(source: Trainer | Iterable[Any], rows: int = 20_000) -> tuple[Any, Any]:
     """The nuisance and the target of about `rows` training rows, the same on every rank.
 
+    `source` is a loader, or a trainer, whose training batches pass through its hooks as usual.
     Batches are picked at random among those that the loader's sampler would give, so a subset or
     a reweighting is respected, and only they are loaded. The global random state, and that of a
     `DataLoader` and its sampler, are left as they were.
@@ -31,6 +34,7 @@ def sample_labels(loader: Iterable[Any], rows: int = 20_000) -> tuple[Any, Any]:
         >>> tuple(nuisance.shape), tuple(target.shape)
         ((200, 2), (200,))
     """
+    loader: Any = source.train_dataloader if isinstance(source, Trainer) else source
     if isinstance(loader, Iterator | Mapping):
         raise ValueError(
             f"cannot fit the penalty from a {type(loader).__name__}: it takes one loader that can "
@@ -41,6 +45,8 @@ def sample_labels(loader: Iterable[Any], rows: int = 20_000) -> tuple[Any, Any]:
     parts, count = [], 0
     with isolate_rng():
         for batch in _twin(loader, share) if isinstance(loader, DataLoader) else loader:
+            if isinstance(source, Trainer):
+                batch = _as_in_training(source, batch)
             _, target, nuisance = read_batch(batch)
             parts.append(to_host({"nuisance": nuisance, "target": target}))
             count += len(next(iter(target.values())) if isinstance(target, Mapping) else target)
@@ -50,6 +56,15 @@ def sample_labels(loader: Iterable[Any], rows: int = 20_000) -> tuple[Any, Any]:
     if labels is None:
         raise ValueError("cannot fit the penalty: the training loader gave no batches")
     return labels["nuisance"], labels["target"]
+
+
+def _as_in_training(trainer: Trainer, batch: Any) -> Any:
+    """The user's hooks may rescale or recode the labels on their way to the training step."""
+    owner: Any = getattr(trainer, "datamodule", None)
+    if not is_overridden("on_before_batch_transfer", owner):
+        owner = trainer.lightning_module
+    batch = owner.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
+    return trainer.strategy.batch_to_device(batch)
 
 
 def _twin(loader: DataLoader, rows: int) -> DataLoader:

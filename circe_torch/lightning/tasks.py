@@ -44,6 +44,8 @@ class Task(ABC):
 
     def given(self, target: Tensor) -> Any:
         """The target, marked so that no one has to guess whether its integers are classes."""
+        if not isinstance(target, Tensor):
+            raise TypeError(f"the target must be a tensor, got a {type(target).__name__}")
         return as_labels(target) if self.classifies else as_numbers(target)
 
 
@@ -79,10 +81,11 @@ class Binary(Task):
         return (output.flatten() > 0).long()
 
     def given(self, target: Tensor) -> Any:
+        given = super().given(target)
         # The loss would take labels such as -1 or 2 without complaint, and diverge.
         if len(stray := target[(target != 0) & (target != 1)]):
             raise ValueError(f"task='binary' needs a target of 0 or 1, got {stray[0].item()}")
-        return super().given(target)
+        return given
 
 
 class Multiclass(Task):
@@ -100,6 +103,12 @@ class Multiclass(Task):
 
     def scores(self, output: Tensor) -> None:
         return None
+
+    def given(self, target: Tensor) -> Any:
+        given = super().given(target)
+        if target.is_floating_point() and len(stray := target[target.frac() != 0]):
+            raise ValueError(f"task='multiclass' needs class indices, got {stray[0].item()}")
+        return given
 
 
 TASKS: dict[str, Task] = {

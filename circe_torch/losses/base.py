@@ -1,6 +1,7 @@
 """What every penalty does alike: fitting, reading a batch, gathering it, averaging over layers."""
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Self
@@ -17,6 +18,8 @@ from circe_torch.state import Fitted, record
 
 MIN_ROWS = 4
 """The unbiased estimators need this many rows. A smaller batch has a penalty of zero."""
+
+_USEFUL_ROWS = 8
 
 
 @record
@@ -48,6 +51,13 @@ class Measurement(NamedTuple):
 class Penalty(Fitted[PenaltyFit], ABC):
     """A differentiable measure of how much features depend on a nuisance, beyond ``given``."""
 
+    _stored_settings: tuple[str, ...] = (
+        "feature_kernel",
+        "nuisance_kernel",
+        "given_kernel",
+        "normalize",
+    )
+
     def __init__(self, feature_kernel: Kernel | None, normalize: bool) -> None:
         super().__init__()
         if not isinstance(feature_kernel, Kernel | None):
@@ -58,6 +68,7 @@ class Penalty(Fitted[PenaltyFit], ABC):
         unset = type(feature_kernel) is Gaussian and feature_kernel.lengthscale is None
         self.feature_kernel = None if unset else feature_kernel
         self.normalize = normalize
+        self._small_batches = 0
 
     @full_precision()
     def fit(self, nuisance: Data, *, given: Data = None) -> Self:
@@ -102,6 +113,8 @@ class Penalty(Fitted[PenaltyFit], ABC):
         # Validation often runs on one rank, or on unequal numbers of batches, and would hang.
         if world_size() > 1 and (self.training or torch.is_grad_enabled()):
             *layers, b, c = gather_rows([*layers, b, c])
+        if self.training:
+            self._watch_batch_size(len(b))
         if len(b) < MIN_ROWS:
             return Measurement(torch.stack([layer.sum() for layer in layers]).sum() * 0)
         with _without_autocast(device):
@@ -118,6 +131,33 @@ class Penalty(Fitted[PenaltyFit], ABC):
         self, layers: list[Tensor], fit: PenaltyFit, nuisance: Tensor, given: Tensor, steering: bool
     ) -> Measurement:
         """The measurement of a global batch of at least `MIN_ROWS` rows."""
+
+    def get_extra_state(self) -> dict[str, Any]:
+        settings = {name: getattr(self, name) for name in self._stored_settings}
+        own = {"penalty": type(self).__name__, "settings": self.pack(settings)}
+        return super().get_extra_state() | own
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        fitted = state["fitted"] is not None
+        if fitted and state["penalty"] not in (kind.__name__ for kind in type(self).__mro__):
+            raise ValueError(
+                f"this state is of a {state['penalty']}, but is being loaded into a "
+                f"{type(self).__name__}: pass the penalty that was trained with"
+            )
+        super().set_extra_state(state)
+        if fitted:
+            vars(self).update(self.unpack(state["settings"]))
+
+    def _watch_batch_size(self, rows: int) -> None:
+        """A short last batch is normal, but a run of them would leave the nuisance in."""
+        self._small_batches = self._small_batches + 1 if rows < _USEFUL_ROWS else 0
+        if self._small_batches == 50:
+            warnings.warn(
+                f"batches of {rows} rows are too small for the penalty to work: it compares the "
+                f"rows of one batch, and needs {_USEFUL_ROWS} or more. Accumulating gradients does "
+                "not help",
+                stacklevel=2,
+            )
 
     def _fit_and_store(self, nuisance: Variable, given: Variable, like: PenaltyFit | None) -> Self:
         self.store(PenaltyFit(nuisance.schema, given.schema, *self._fit(nuisance, given, like)))

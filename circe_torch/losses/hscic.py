@@ -45,6 +45,8 @@ class HSCIC(Penalty):
         True
     """
 
+    _stored_settings = (*Penalty._stored_settings, "ridge")
+
     def __init__(
         self,
         *,

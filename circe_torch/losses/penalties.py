@@ -45,6 +45,8 @@ class CIRCE(ResidualPenalty):
         True
     """
 
+    _stored_settings = (*ResidualPenalty._stored_settings, "centered")
+
     def __init__(
         self,
         *,

@@ -5,6 +5,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import ArrayLike
 
+from circe_torch.checks import check_alpha
 from circe_torch.inputs import Data
 from circe_torch.structure.centred import CentredDistances
 
@@ -30,7 +31,8 @@ def dependence_graph(table: Data, alpha: float = 0.05) -> np.ndarray:
     """The (m, m) booleans that say which columns of an (n, m) table depend on each other.
 
     Columns j and l are joined when n·Vⱼₗ / (dⱼ dₗ) exceeds the 1 − α quantile of χ²₁, d being a
-    column's mean distance. This tests each pair on its own, conservatively. The diagonal is true.
+    column's mean distance. This tests each pair on its own, conservatively except for rare labels
+    in few rows. The diagonal is true.
 
     Example:
         >>> x, y = np.random.default_rng(0).normal(size=(2, 300))
@@ -74,8 +76,7 @@ def sign_matrix(graph: ArrayLike) -> np.ndarray:
 
 def critical_value(alpha: float) -> float:
     """The 1 − α quantile of χ²₁."""
-    if not 0 < alpha < 1:
-        raise ValueError(f"alpha must lie strictly between 0 and 1, got {alpha}")
+    check_alpha(alpha)
     return NormalDist().inv_cdf(alpha / 2) ** 2
 
 

@@ -39,6 +39,11 @@ def read_labels(cells: pd.Series) -> pd.Series:
     return text.astype(object).map(spellings).astype("category")
 
 
+def read_identifiers(cells: pd.Series) -> pd.Series:
+    """The cells as labels, where NA and the like mean missing: no one is called that."""
+    return read_labels(cells).mask(_as_text(cells).str.lower().isin(_MISSING).to_numpy(bool))
+
+
 def read_column(cells: pd.Series, settle_mark: Callable[[str], str | None]) -> pd.Series:
     """The cells as float64 numbers, or as a categorical where they are words; NaN where missing.
 
@@ -111,7 +116,9 @@ def _parse(cells: pd.Series, mark: str) -> pd.Series:
 
 
 def _days(dates: pd.Series) -> pd.Series:
-    return (pd.to_datetime(dates, utc=True) - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)
+    days = (pd.to_datetime(dates, utc=True) - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)
+    days.attrs["dates"] = True
+    return days
 
 
 def _finite(numbers: pd.Series, cells: pd.Series) -> pd.Series:

@@ -21,6 +21,7 @@ MAX_BYTES = 2 * 2**30
 ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth")
 
 _SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_OTHER_SUFFIXES = (".zip", ".bz2", ".xz", ".json", ".jsonl", ".pkl", ".pickle", ".feather", ".h5")
 _SAMPLE_LINES = 50
 
 
@@ -65,6 +66,8 @@ def read_table(
     try:
         if not size:
             raise ValueError("the file is empty")
+        if suffix in _OTHER_SUFFIXES:
+            raise ValueError(f"{suffix} files are not read; save the table as CSV or Parquet")
         if suffix in ARRAY_SUFFIXES:
             return _from_columns(path, _load_arrays(path), decimal)
         if suffix in (".parquet", ".pq"):
@@ -165,14 +168,14 @@ def _load_tensors(path: Path) -> dict[str, Any]:
     problem = "not a tensor or a dict of tensors; Python objects are never unpickled"
     try:
         loaded = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError) as error:
+    except (pickle.UnpicklingError, RuntimeError, LookupError) as error:
         raise ValueError(problem) from error
     arrays = {}
     for name, value in (loaded if isinstance(loaded, Mapping) else {path.stem: loaded}).items():
         if isinstance(value, torch.Tensor):
             value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
         elif not isinstance(value, list | tuple):
-            raise ValueError(problem)
+            raise ValueError(f"{name!r} is {problem}")
         arrays[str(name)] = np.asarray(value)
     return arrays
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 _HEAD_ROWS = 50
-_NUMBER = re.compile(r"[-+]?[\d.,]+(?:[eE][-+]?\d+)?")
+_NUMBER_LIKE = re.compile(r"[-+]?[\d.,]+(?:[eE][-+]?\d+)?")
 _SUMMARY = re.compile(r"(?:grand |sub)?(?:totals?|sum|summe|gesamt|mean|average)\W*", re.IGNORECASE)
 
 
@@ -50,15 +50,17 @@ def _find_header(head: np.ndarray, filled: np.ndarray) -> int:
     # An index column, as pandas writes it, has no name.
     needed = used[1:] if len(used) > 2 else used
     first_full = int(filled[:, needed].all(axis=1).argmax())
-    words = [sum(not _NUMBER.fullmatch(c) for c in row if c) for row in head[: first_full + 1]]
+    words = [sum(not _NUMBER_LIKE.fullmatch(c) for c in row if c) for row in head[: first_full + 1]]
     position = max(range(first_full + 1), key=lambda row: (words[row], row))
-    if any(_NUMBER.fullmatch(cell) and not cell.isdigit() for cell in head[position]):
+    if any(_NUMBER_LIKE.fullmatch(cell) and not cell.isdigit() for cell in head[position]):
         raise ValueError("it starts with numbers, not with a header; add a row of column names")
     return position
 
 
 def _refuse_summary(cells: pd.DataFrame) -> None:
     """A row of totals would pass for one more case, with wild values."""
-    column, word = next((column, cell) for column, cell in cells.iloc[-1].items() if cell)
-    if _SUMMARY.fullmatch(word) and (cells[column] == word).sum() == 1:
-        raise ValueError(f"row {cells.index[-1]} looks like a summary ({word!r}); delete that row")
+    for column, word in cells.iloc[-1].items():
+        if _SUMMARY.fullmatch(word) and (cells[column] == word).sum() == 1:
+            raise ValueError(
+                f"row {cells.index[-1]} looks like a summary ({word!r}); delete that row"
+            )

@@ -4,13 +4,13 @@ import difflib
 import fnmatch
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import pandas as pd
 
-from circe_torch.tables.cells import decimal_marks, read_column, read_labels
+from circe_torch.tables.cells import decimal_marks, read_column, read_identifiers, read_labels
 
 
 @dataclass(eq=False)
@@ -47,18 +47,26 @@ class Table:
         return list(dict.fromkeys(name for pattern in patterns for name in self._match(pattern)))
 
     def select(
-        self, names: Sequence[str], *, labels: Collection[str] = (), drop_missing: bool = False
+        self,
+        names: Sequence[str],
+        *,
+        labels: Collection[str] = (),
+        identifiers: Collection[str] = (),
+        drop_missing: bool = False,
     ) -> pd.DataFrame:
         """These columns, indexed by the row's number in the file.
 
         Words become categoricals, whole numbers int64, other numbers float64, and dates days.
+        If there are dates, `attrs["dates"]` names their columns.
 
         Args:
             names: As `pick` returns them.
             labels: Columns to take as categoricals, just as they are written.
+            identifiers: Likewise, except that NA and its kin mean missing.
             drop_missing: Leave out the rows with a missing value, which are otherwise an error.
         """
-        columns = {name: self._read(name, name in labels) for name in names}
+        readers = dict.fromkeys(identifiers, read_identifiers) | dict.fromkeys(labels, read_labels)
+        columns = {name: self._read(name, readers.get(name)) for name in names}
         frame = pd.DataFrame(columns, index=self.cells.index)
         missing = frame.isna()
         incomplete = missing.any(axis=1)
@@ -73,7 +81,10 @@ class Table:
                 f"the first in row {row}, column {missing.loc[row].idxmax()!r}; fill them in, or "
                 "leave them out with the drop-missing option"
             )
-        return pd.DataFrame({name: _narrow(column) for name, column in frame[~incomplete].items()})
+        frame = pd.DataFrame({name: _narrow(column) for name, column in frame[~incomplete].items()})
+        if dates := [name for name, column in columns.items() if column.attrs.get("dates")]:
+            frame.attrs["dates"] = dates
+        return frame
 
     def beside(self, other: "Table") -> "Table":
         """This table with the columns of `other` added, their rows paired by position."""
@@ -108,16 +119,14 @@ class Table:
             f"{self.source} has no column {pattern!r}; the nearest is {nearest!r}{sheets}"
         )
 
-    def _read(self, name: str, as_labels: bool) -> pd.Series:
+    def _read(self, name: str, reader: Callable[[pd.Series], pd.Series] | None) -> pd.Series:
         copies = [self.cells.iloc[:, position] for position in self._positions.get(name, [])]
         if not copies:
             raise ValueError(f"{self.source} has no column {name!r}")
         if not all(copy.equals(copies[0]) for copy in copies[1:]):
             raise ValueError(f"{self.source} has {len(copies)} different columns named {name!r}")
         try:
-            return (
-                read_labels(copies[0]) if as_labels else read_column(copies[0], self._settle_mark)
-            )
+            return reader(copies[0]) if reader else read_column(copies[0], self._settle_mark)
         except ValueError as error:
             raise ValueError(f"{self.source}: column {name!r} {error}") from error
 

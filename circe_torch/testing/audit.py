@@ -1,5 +1,6 @@
 """Testing a trained model on the rows of a loader."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from torch.utils.data import Dataset, IterableDataset
 
 from circe_torch.batches import (
     OUTPUT,
@@ -55,8 +57,9 @@ def audit(
         >>> audit(nn.Identity(), batches).rejected
         True
     """
-    if "groups" in options:
-        raise ValueError("groups must be a key of dict batches, since a loader may shuffle")
+    if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
+        raise TypeError("loader must give batches, but is a Dataset: wrap it in a DataLoader")
+    check_options(method, **options)
     with evaluating(model), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         parts = [extract_rows(model, batch, layer) for batch in loader]
@@ -71,6 +74,15 @@ def audit(
         seed=seed,
         **options,
     )
+
+
+def check_options(
+    method: Callable[..., IndependenceResult] = split_kci, conditional: bool = True, **options: Any
+) -> None:
+    """Refuse options that the test would refuse, before any time is spent on the rows."""
+    if "groups" in options:
+        raise ValueError("groups must be a key of dict batches, since a loader may shuffle")
+    inspect.signature(method).bind_partial(**options)
 
 
 def extract_rows(model: nn.Module, batch: Any, layer: Layers) -> dict[str, Any]:
@@ -96,15 +108,17 @@ def audit_rows(
     **options: Any,
 ) -> IndependenceResult:
     """Run the test on what `extract_rows` gave."""
-    # This package's Lightning modules know how to read their target, and whether it counts.
-    given = rows["target"] if conditional else None
+    given, nuisance = rows["target"] if conditional else None, rows["nuisance"]
+    # This package's Lightning modules know how to read both, and whether the target counts.
     if conditional and callable(getattr(model, "given", None)):
         given = model.given(given)  # type: ignore[operator]
+    if callable(getattr(model, "declare_nuisance", None)):
+        nuisance = model.declare_nuisance(nuisance)  # type: ignore[operator]
     if given is not None:
         options["given"] = given
     if rows["groups"] is not None:
         options["groups"] = rows["groups"]
-    result = method(rows["features"], rows["nuisance"], **options)
+    result = method(rows["features"], nuisance, **options)
     layers = [name if name == OUTPUT else f"layer {name!r}" for name in layer_names(layer)]
     names = {"features": f"the model's {' with '.join(layers)}"}
     if given is not None:

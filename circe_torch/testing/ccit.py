@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from circe_torch.checks import check_alpha, check_seed
 from circe_torch.inputs import Data, read_variables
 from circe_torch.testing.ccit_twins import Table
-from circe_torch.testing.result import IndependenceResult, check_alpha, describe_variables
+from circe_torch.testing.result import IndependenceResult, describe_variables
 
 MIN_ROWS = 30
 TRAINING_SHARE = 2 / 3
@@ -49,6 +50,7 @@ def ccit(
         (False, True)
     """
     check_alpha(alpha)
+    check_seed(seed)
     if not isinstance(repeats, Integral) or repeats < 1:
         raise ValueError(f"repeats must be a whole number from 1 up, got {repeats!r}")
     x, y, z = read_variables(features, nuisance, given, MIN_ROWS)
@@ -56,9 +58,10 @@ def ccit(
     described = describe_variables(x.schema, y.schema, z.schema)
     settings = {"classifier": type(classifier).__name__, "repeats": int(repeats), "seed": int(seed)}
     if x.is_constant or y.is_constant:
+        settings["compared"] = False
         return IndependenceResult("CCIT", 1.0, 0.0, alpha, len(x), settings=settings, **described)
 
-    table, generator = Table.prepare(x, y, z), np.random.default_rng(seed)
+    table, generator = Table.prepare(x, y, z), np.random.default_rng(seed % 2**64)
     splits = [_run_split(table, classifier, generator) for _ in range(repeats)]
     p_value = float(np.median([split.p_value for split in splits])) * min(repeats, 2)
     middle = sorted(splits)[repeats // 2]

@@ -89,7 +89,11 @@ def weighted_gcm(
 def _run(method: str, question: Question, weights: Weights | None) -> IndependenceResult:
     question = question.without_constant_columns()
     given, like = question.given, question.features.values
-    layout = make_layout(like, question.groups, question.seed)
+    layout = split = make_layout(like, question.groups, question.seed)
+    if weights == "estimated":
+        # One regression for all would tie the tested rows to those that choose the weights.
+        split = make_layout(like, question.groups, question.seed, test_share=TESTED_SHARE)
+        layout = replace(layout, parts=[split.parts[0], split.tested])
     sides = [
         cached(default_side, Sample.gather(variable, given, layout, None), True)
         for variable in (question.features, question.nuisance)
@@ -103,7 +107,7 @@ def _run(method: str, question: Question, weights: Weights | None) -> Independen
     if weights == "fixed":
         weight = _fixed_weights(given)
     elif weights == "estimated":
-        layout = make_layout(like, question.groups, question.seed, test_share=TESTED_SHARE)
+        layout = split
         weight = _estimated_weights(term, given, layout)
     term = Term(*(view.at(layout.tested) for view in (term.a, term.b, term.weight)))
     weight = weight[layout.tested]
@@ -121,7 +125,7 @@ def _largest_covariance(
     a, b, summer = term.a.features, term.b.features, BlockSums(layout)
     signs = random_signs(question.draws, len(layout.pairs), question.seed, a)
     # Products of two rare indicators look steadier than they are, pair by pair.
-    expected = term.diagonal().sum() * variance_shortfall(term.a, term.b) / 1.1
+    expected = term.diagonal().sum() * variance_shortfall(term.a, term.b)
     floors = [x.square().sum(0) / x.square().sum() for x in (a, b)]
     others = expected * floors[1].kron(weight.square().mean(0))
     observed, resampled = weight.new_zeros(weight.shape[1]), signs.new_zeros(len(signs))
@@ -135,9 +139,8 @@ def _largest_covariance(
         for piece in (moments / variances.sqrt()).split(2**12, 1):
             resampled = resampled.maximum((signs @ piece).abs_().amax(1))
     statistic, best = observed.max(0)
-    return Outcome(p_value_of(statistic, resampled), statistic.item(), resampled, observed), int(
-        best
-    )
+    outcome = Outcome(p_value_of(statistic, resampled), statistic.item(), resampled, observed)
+    return outcome, int(best)
 
 
 def _fixed_weights(given: Variable) -> Tensor:
@@ -158,7 +161,9 @@ def _estimated_weights(term: Term, given: Variable, layout: Layout) -> Tensor:
     products = (a[:, :, None] * b[:, None, :]).flatten(1)
     sample = Sample.gather(replace(given, values=products), given, layout, None)
     sample.require_fitting_rows()
-    return (products - Regression(sample, products).residual(products)).sign()
+    regression = Regression(sample, products)
+    # A class that the regression never saw has no residual, so its prediction is the row itself.
+    return (products - regression.residual(products)).sign() * (regression.support > 0)
 
 
 def _leading_scores(features: Tensor) -> Tensor:

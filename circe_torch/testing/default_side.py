@@ -6,7 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from circe_torch.inputs import Variable, class_codes, varying_columns
+from circe_torch.inputs import (
+    Variable,
+    class_codes,
+    possible_codes,
+    possible_quantities,
+    varying_columns,
+)
 from circe_torch.kernels import FeatureMap, Gaussian
 from circe_torch.kernels.scales import centre_and_scale, principal_axes, standardise
 from circe_torch.sampling import fixed_normals, subsample
@@ -14,7 +20,7 @@ from circe_torch.testing.regression import Regression
 from circe_torch.testing.sides import Sample, Side, Unresolved, View
 
 CLIP = 4.5  # robust standard deviations of a residual
-NONLINEAR_PRIOR = 0.4
+NONLINEAR_PRIOR, RECODED_PRIOR = 0.4, 0.2
 _AXES_ROWS = 10_000
 _WIDE_AXES = 48
 
@@ -45,21 +51,43 @@ def default_side(sample: Sample, columns_only: bool = False) -> Side:
         return Side([], quality, settings)
     clipped = clipped[:, left] / spread[left]
     residual = residual[:, left] / spread[left]
+    other = _other_reading(sample.values)
+    others = (
+        []
+        if other is None
+        else [Regression(sample, other, quick=True).view("recoded", other, RECODED_PRIOR)]
+    )
     if columns_only:
-        return Side([regression.view("linear", clipped)], quality, settings)
+        view = regression.view("linear", clipped)
+        joined = torch.cat([part.features for part in (view, *others)], 1)
+        return Side(
+            [replace(view, features=joined, signs=joined.new_ones(joined.shape[1]))],
+            quality,
+            settings,
+        )
     whiten = _soft_whitening(residual)
     views: list[View] = []
-    evening = None
+    evening = torch.ones_like(regression.support)
     if not (schema.all_labels and schema.width == 1):
         normalised = whiten(residual) * regression.variance[:, None].rsqrt()
         views, evening = _nonlinear_view(sample, normalised, regression)
+    # A row far from the fitting rows keeps its signal. In-sample residuals shrink by themselves.
+    evening[sample.held_out] *= regression.support[sample.held_out]
     linear = regression.view("linear", whiten(clipped), scale=evening)
     # Signal that the first regression missed is in every function of its residual.
     views = [
         replace(view, unresolved=Unresolved(*map(max, view.unresolved, linear.unresolved)))
         for view in views
     ]
-    return Side([linear, *views], quality, settings)
+    return Side([linear, *views, *others], quality, settings)
+
+
+def _other_reading(variable: Variable) -> Tensor | None:
+    """Integers may be hospital numbers or percentages, so the kind not chosen is tested too."""
+    values = variable.values
+    blocks = [label_features(values[:, column]) for column in possible_codes(variable)]
+    blocks += [standardise(values[:, [column]]) for column in possible_quantities(variable)]
+    return torch.cat(blocks, 1) if blocks else None
 
 
 def column_features(variable: Variable) -> Tensor:
@@ -121,11 +149,11 @@ def _soft_whitening(residual: Tensor) -> Callable[[Tensor], Tensor]:
 
 def _nonlinear_view(
     sample: Sample, residual: Tensor, first: Regression
-) -> tuple[list[View], Tensor | None]:
+) -> tuple[list[View], Tensor]:
     """The view, if there is one, and the factor that evens out the residual's spread."""
-    curved, evening = _nonlinear_features(residual), None
+    curved, evening = _nonlinear_features(residual), torch.ones_like(first.support)
     if not curved.shape[1]:
-        return [], None
+        return [], evening
     regression = first if first.kernel is None else Regression(sample, curved, quick=True)
     if first.kernel is not None and regression.quality(curved) > 0.02:
         # Noisy stretches would drown out quiet ones, and no one lengthscale would suit both.
@@ -134,7 +162,13 @@ def _nonlinear_view(
         predicted = size - error - size.mean()
         curved = _nonlinear_features(residual / predicted.clamp(-1.5, 1.5).exp())
         evening = (-predicted.clamp(-0.5, 1.5)).exp()
-    return [regression.view("nonlinear", curved, NONLINEAR_PRIOR)] * bool(curved.shape[1]), evening
+    if not curved.shape[1]:
+        return [], evening
+    # Scaled up, the residual of a row that no other predicts is mostly signal.
+    view = regression.view(
+        "nonlinear", curved * first.support, NONLINEAR_PRIOR, scale=first.support
+    )
+    return [view], evening
 
 
 def _nonlinear_features(residual: Tensor) -> Tensor:

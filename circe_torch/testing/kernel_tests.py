@@ -45,7 +45,7 @@ def split_kci(
             ``"gamma"`` or ``"hoeffding"``.
         test_share: By default every row is tested, by cross-fitting. A share holds that many
             rows out of the regressions and tests only them, as the paper does, and ``"auto"``
-            finds the share by the paper's rule.
+            finds the share by the paper's rule. Class means need no such split, and get none.
         weight_kernel: K_C. By default several scales are combined; ``"tuned"`` picks the most
             powerful one on rows that are not tested.
         feature_embedding: A `ConditionalMeanEmbedding` whose settings (kernels, ridge, regressor

@@ -54,7 +54,7 @@ def wild_bootstrap(terms: list[Term], layout: Layout, draws: int, seed: int) -> 
         total = sums.sum() - (noise if len(layout.parts) == 1 else 0)
         bias = shared_bias(term.a, term.b, layout) * layout.active_share
         widening = 1 + bias + (noise / diagonal * layout.active_share if diagonal > 0 else 0)
-        widening *= max(1, variance_shortfall(term.a, term.b) / 1.1)
+        widening *= max(1, variance_shortfall(term.a, term.b))
         observed.append(total)
         resampled.append(((signs @ sums) * signs).sum(1) * widening)
     table = torch.cat([torch.stack(observed)[:, None], torch.stack(resampled)], 1)

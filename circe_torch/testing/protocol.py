@@ -100,14 +100,17 @@ class Protocol:
         )
         if self.null == "permutation" and not exchangeable:
             raise ValueError(
-                'null="permutation" needs class labels or nothing as given, and no split, groups, '
-                "embeddings or tuned weight: it is for kci and hsic"
+                'null="permutation" needs class labels or nothing as given (in several columns, '
+                "8 rows a combination), and no split, groups, embeddings or tuned weight: it is "
+                "for kci and hsic"
             )
         products = question.features.values.numel() * question.nuisance.schema.width
         small = len(question.features) <= PERMUTATION_ROWS and products <= PERMUTATION_PRODUCTS
         return self.null or ("permutation" if exchangeable and small else "wild_bootstrap")
 
     def _share(self, question: Question) -> float | None:
+        if has_classes(question.given) and self.embeddings == (None, None) and not self._analytic:
+            return None  # class means are exact in sample, and only get worse for held-out rows
         if isinstance(self.test_share, str):
             return self._largest_safe_share(question)
         needs_held_out = self.weight_kernel == "tuned" or (self._analytic and self.halves)
@@ -141,7 +144,7 @@ class Protocol:
         self, question: Question, layout: Layout, a: list[View], b: list[View]
     ) -> tuple[list[View], float]:
         kernel = self.weight_kernel
-        if kernel is None and not self._analytic:
+        if (kernel is None and not self._analytic) or (kernel == "tuned" and not layout.held_out):
             return cached(default_weights, question.given), 1.0
         if isinstance(kernel, str):
             kernel = _most_powerful_weight(question, layout, a, b)

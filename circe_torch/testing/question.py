@@ -1,17 +1,19 @@
 """The checked inputs of one test, and the result that answers them."""
 
 import numbers
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from torch import Tensor
 
+from circe_torch.checks import check_alpha, check_seed
 from circe_torch.inputs import Data, Variable, read_variables
 from circe_torch.testing.effects import alignment, profile
 from circe_torch.testing.layout import Layout, read_groups
 from circe_torch.testing.nulls import Outcome
-from circe_torch.testing.result import IndependenceResult, check_alpha, describe_variables
+from circe_torch.testing.result import IndependenceResult, describe_variables
 from circe_torch.testing.sides import Side
 from circe_torch.testing.statistic import Term
 
@@ -45,11 +47,13 @@ class Question:
         draws: int | None,
     ) -> "Question":
         check_alpha(alpha)
-        if not isinstance(seed, numbers.Integral):
-            raise ValueError(f"seed must be an integer, got {seed!r}")
-        draws = enough_draws(alpha) if draws is None else draws
+        check_seed(seed)
+        if draws is None and (draws := enough_draws(alpha)) > MAX_DRAWS:
+            raise ValueError(f"alpha must be at least {5 / MAX_DRAWS:g}, got {alpha:g}")
         if not isinstance(draws, numbers.Integral) or not 1 <= draws <= MAX_DRAWS:
             raise ValueError(f"draws must be an integer from 1 to {MAX_DRAWS:,}, got {draws!r}")
+        if alpha * (draws + 1) < 1 - 1e-9:
+            warnings.warn(f"with {draws} draws, p can never reach alpha={alpha:g}", stacklevel=3)
         variables = read_variables(features, nuisance, given)
         for variable, (role, limit) in zip(variables, MAX_COLUMNS.items(), strict=True):
             rows, columns = variable.values.shape
@@ -78,7 +82,11 @@ class Question:
     ) -> IndependenceResult:
         """Assemble the result. With no ``outcome``, a side held nothing to depend on."""
         roles = dict(zip(("features", "nuisance"), sides, strict=True))
-        settings |= {"seed": self.seed, "rows_tested": layout.active_rows}
+        settings |= {
+            "seed": self.seed,
+            "rows_tested": layout.active_rows,
+            "compared": outcome is not None,
+        }
         if self.groups is not None:
             settings["groups"] = int(self.groups.max()) + 1
         conditional = not self.given.is_constant

@@ -29,6 +29,7 @@ class Regression:
             for part, rows in zip(sample.parts, self.rows, strict=True)
         ]
         self.variance = self._merge([s.variance[:, None] for s in self.smoothers])[:, 0]
+        self.support = self._merge([s.support[:, None] for s in self.smoothers])
         self.leverage = torch.zeros_like(self.variance)
         for part, smoother in zip(sample.parts, self.smoothers, strict=True):
             self.leverage[part] = smoother.leverage
@@ -90,26 +91,28 @@ class Regression:
         if self.kernel is None:
             return NOTHING
         shared = variance = missed = 0.0
-        groups = self.sample.groups
         for part, smoother, residual in zip(
             self.sample.parts, self.smoothers, residuals, strict=True
         ):
             assert isinstance(smoother, KernelSmoother)
-            missed += smoother.missed
-            points = self.kernel.locate(self.sample.given.values[part])
-            i, j = nearest_neighbours(points, NEIGHBOURS, None if groups is None else groups[part])
+            rows = self.sample.held_out if len(self.sample.held_out) else part
+            tested = slice(len(residual) - len(rows), None)
+            groups = None if self.sample.groups is None else self.sample.groups[rows]
+            points = self.kernel.locate(self.sample.given.values[rows])
+            i, j = nearest_neighbours(points, NEIGHBOURS, groups)
             noise = fixed_normals(len(residual), 8, residual)
-            fitted = smoother.residual(noise)
-            # Fitting alone makes neighbours' residuals disagree, by as much as it does for noise.
-            chance = _likeness(noise, i, j, len(part)).mean() * fitted[: len(part)].square().mean()
-            expected = _likeness(fitted, i, j, len(part)).mean() - chance
-            products = _likeness(residual[:, :8], i, j, len(part))
+            fitted = smoother.residual(noise)[tested]
+            # Fitting alone relates neighbours' residuals, by as much as it does for noise.
+            chance = _likeness(noise[tested], i, j).mean() * fitted.square().mean().clamp_max(1)
+            expected = _likeness(fitted, i, j).mean() - chance
+            products = _likeness(residual[tested, :8], i, j)
             shared += (products.mean() - expected).nan_to_num(0).item()
             pairs = len(products)
             if groups is not None:
-                products = groups[part][i].bincount(products)
+                products = groups[i].bincount(products)
             # Most rows are a neighbour's neighbour, so most products occur twice.
             variance += (1.7 * products.square().sum() / pairs**2).nan_to_num(0).item()
+            missed += smoother.missed
         return Unresolved(*(total / len(residuals) for total in (shared, variance**0.5, missed)))
 
     def _correlation(self) -> Tensor:
@@ -125,9 +128,9 @@ class Regression:
         return correlation
 
 
-def _likeness(values: Tensor, i: Tensor, j: Tensor, fitting: int) -> Tensor:
-    """The inner products of rows i and j, over the mean squared norm of the fitting rows."""
-    return (values[i] * values[j]).sum(1) / values[:fitting].square().sum(1).mean()
+def _likeness(values: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    """The inner products of rows i and j, over the rows' mean squared norm."""
+    return (values[i] * values[j]).sum(1) / values.square().sum(1).mean()
 
 
 def _tuned_kernel(sample: Sample, outputs: Tensor, quick: bool) -> RegressionKernel | None:

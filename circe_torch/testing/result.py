@@ -81,6 +81,11 @@ class IndependenceResult:
         evidence = f"p = {self.p_value:.3g}, level {self.alpha:g}"
         if self.rejected:
             return f"Dependence found ({evidence}): {features} and {nuisance} are related{given}."
+        if not self.settings.get("compared", True):
+            return (
+                f"No dependence found ({evidence}), but that does not prove independence: there "
+                f"was nothing to compare, as {features} or {nuisance} does not vary{given}."
+            )
         return (
             f"No dependence found ({evidence}). That does not prove independence: a weak "
             f"dependence could need more than {self.n:,} rows to show."
@@ -134,9 +139,3 @@ def describe_variables(*schemas: Schema) -> dict[str, Any]:
         "names": names,
         "columns": {role: schema.describe() for role, schema in present.items()},
     }
-
-
-def check_alpha(alpha: float) -> None:
-    """Refuse a level that is not a probability."""
-    if not 0 < alpha < 1:
-        raise ValueError(f"alpha must lie strictly between 0 and 1, got {alpha}")

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from circe_torch.inputs import Data
+from circe_torch.embedding.ridge import has_classes
+from circe_torch.inputs import Data, read_variables
 from circe_torch.testing.cache import RegressionCache
 from circe_torch.testing.kernel_tests import split_kci
 from circe_torch.testing.question import progress
@@ -52,7 +53,7 @@ def sensitivity(
     test_shares: Sequence[float] = (0.7, 0.5),
     **arguments: Any,
 ) -> Sensitivity:
-    """Rerun a test over seeds and, if it can hold rows out, over the size of its regressions.
+    """Rerun a test over seeds and, if it regresses on numbers, over the size of its regressions.
 
     Args:
         features: (n, ...) what the model computes.
@@ -71,7 +72,8 @@ def sensitivity(
         raise ValueError(f"seeds must be at least 1, got {seeds}")
     first_seed = arguments.pop("seed", 0)
     variations: dict[str, dict[str, float]] = {"as asked": {}}
-    if "test_share" in inspect.signature(method).parameters:
+    has_share = "test_share" in inspect.signature(method).parameters
+    if has_share and not has_classes(read_variables(features, nuisance, arguments.get("given"))[2]):
         variations |= {
             f"regressions on {1 - s:.0%} of the rows": {"test_share": s} for s in test_shares
         }

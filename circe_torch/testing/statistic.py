@@ -47,10 +47,10 @@ class Term:
 def make_terms(a: list[View], b: list[View], weights: list[View], rows: Tensor) -> list[Term]:
     """Every combination of the views and weights, on the given rows. Later weights are local."""
     a, b, weights = ([view.at(rows) for view in views] for views in (a, b, weights))
-    terms = []
+    terms, priors = [], [{view.prior for view in views} for views in (a, b)]
     for weight, u, v in itertools.product(weights, a, b):
         if weight is not weights[0]:
-            if u.prior != v.prior and len(a) == len(b):
+            if u.prior != v.prior and u.prior in priors[1] and v.prior in priors[0]:
                 continue  # too unlikely to be worth its share of the level
             u, v = u.leading(LOCAL_WIDTH), v.leading(LOCAL_WIDTH)
         terms.append(Term(u, v, weight))
@@ -166,7 +166,7 @@ def variance_shortfall(a: View, b: View) -> float:
     if b.energy is not None:
         predicted_second = predicted_second * second.sum() / predicted_second.sum()
     expected = (predicted_first @ second + first @ predicted_second) / 2
-    return (expected / (first @ second)).nan_to_num(1, 1).item()
+    return (expected / (first @ second)).nan_to_num(1, 1).item() / 1.1  # a tenth may be chance
 
 
 def _design_effect(view: View, layout: Layout) -> float:

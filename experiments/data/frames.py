@@ -40,7 +40,8 @@ def frame_task(
         targets = _codes(frame[target])
     rows = Rows(inputs, targets, _encode_nuisance(frame[list(nuisance)], train))
     training, validation, test = (Rows(*rows[index]) for index in split)
-    task = Task(kind, training, validation, test)
+    coded = tuple(j for j, name in enumerate(nuisance) if name not in _number_columns(frame))
+    task = Task(kind, training, validation, test, coded_columns=coded)
     return standardise_target(task) if kind == "regression" else task
 
 
@@ -68,6 +69,9 @@ def _encode(frame: pd.DataFrame, train: Tensor) -> Tensor:
 
 
 def _encode_nuisance(frame: pd.DataFrame, train: Tensor) -> Tensor:
-    if _number_columns(frame):
-        return _encode(frame, train).squeeze(1)
-    return torch.column_stack([_codes(frame[name]) for name in frame]).squeeze(1)
+    """Standardised numbers and the codes of labels; integers if there are only codes."""
+    numbers = _number_columns(frame)
+    columns = [
+        _encode(frame[[name]], train) if name in numbers else _codes(frame[name]) for name in frame
+    ]
+    return torch.column_stack(columns).squeeze(1)

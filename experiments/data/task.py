@@ -45,6 +45,7 @@ class Task:
         validation: Rows from the training distribution, which may inform choices.
         test: Rows from the training distribution, for the final metrics and the audit.
         shifted: Rows in which the shortcut is useless, if the task has them. They choose nothing.
+        coded_columns: The columns of a floating-point nuisance that hold the codes of labels.
     """
 
     kind: Kind
@@ -52,6 +53,13 @@ class Task:
     validation: Rows
     test: Rows
     shifted: Rows | None = None
+    coded_columns: tuple[int, ...] = ()
+
+    @property
+    def nuisance_labels(self) -> tuple[int, ...]:
+        """The columns of the nuisance that hold labels."""
+        row = self.train.nuisance[0]
+        return self.coded_columns if row.is_floating_point() else tuple(range(row.numel()))
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -99,8 +107,8 @@ def standardise_target(task: Task) -> Task:
     def scale(rows: Rows) -> Rows:
         return replace(rows, target=((rows.target.double() - mean) / spread).float())
 
-    shifted = None if task.shifted is None else scale(task.shifted)
-    return Task(task.kind, scale(task.train), scale(task.validation), scale(task.test), shifted)
+    splits = {name: scale(rows) for name, rows in vars(task).items() if isinstance(rows, Rows)}
+    return replace(task, **splits)  # type: ignore[arg-type]
 
 
 def split_indices(n: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:

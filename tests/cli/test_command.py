@@ -230,3 +230,15 @@ def test_the_manual_shows_what_the_compas_file_gives(run):
     assert printed.startswith("Dependence found")
     manual = (Path(__file__).parents[2] / "docs/audit-files.md").read_text(encoding="utf-8")
     assert f"{line}\n{printed}```" in manual
+
+
+def test_dates_decisions_and_missing_identifiers_read_naturally(run, tmp_path):
+    rows = np.arange(400)
+    frame = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=400), "id": rows // 2})
+    frame["hired"] = np.where(rows % 10 < 1 + rows // 50, "yes", "no")
+    frame.assign(id=frame["id"].astype(str).mask(rows < 20, "NA")).to_csv(tmp_path / "d.csv")
+    line = "--features hired --nuisance day --groups id --drop-missing"
+    printed = " ".join(run(line, file=str(tmp_path / "d.csv"))[1].split())
+    assert "On average the share with hired = " in printed
+    assert "2024-01-21 to 2024-04-24" in printed
+    assert "20 more were left out" in printed

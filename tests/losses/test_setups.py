@@ -10,7 +10,7 @@ from penalty_cases import PENALTIES, assert_same, draw, step
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from circe_torch import GCM
+from circe_torch import CIRCE, GCM
 from circe_torch.kernels import Gaussian, OnFeatures
 
 
@@ -130,3 +130,22 @@ def test_refit_catches_up_with_a_learned_kernel(make, side):
     after = penalty.refit(b, given=c)(a, b, given=c)
     assert after != before
     assert_same([after], [make(**settings).fit(b, given=c)(a, b, given=c)], 0.05)
+
+
+def test_a_state_brings_its_settings_and_fits_no_other_penalty():
+    a, _, b, c = draw()
+    paper = CIRCE(feature_kernel=Gaussian(2.0), normalize=False, centered=False).fit(b, given=c)
+    blank = CIRCE()
+    blank.load_state_dict(paper.state_dict())
+    assert blank(a, b, given=c) == paper(a, b, given=c)
+    with pytest.raises(ValueError, match="is of a CIRCE, but is being loaded into a GCM"):
+        GCM().load_state_dict(paper.state_dict())
+
+
+def test_a_run_of_tiny_batches_is_reported():
+    a, _, b, c = draw()
+    penalty = CIRCE().fit(b, given=c)
+    for _ in range(49):
+        penalty(a[:2], b[:2], given=c[:2])
+    with pytest.warns(UserWarning, match="batches of 2 rows are too small"):
+        penalty(a[:2], b[:2], given=c[:2])

@@ -217,3 +217,9 @@ def test_random_frames_survive_a_round_trip(tmp_path, seed):
     )
     frame.to_csv(tmp_path / "t.csv", sep=separator, decimal=decimal, index=seed % 3 == 0)
     assert values(tmp_path / "t.csv", frame.columns) == list(frame.to_dict("list").values())
+
+
+def test_totals_are_refused_in_whichever_column_they_are_named(tmp_path):
+    (tmp_path / "t.csv").write_text("score,sex\n1.5,F\n2.5,M\n4,Total\n")
+    with pytest.raises(ValueError, match="row 4 looks like a summary"):
+        read_table(tmp_path / "t.csv")

@@ -217,3 +217,23 @@ assert peak() < 2
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 def test_memory_is_flat_over_many_tests_and_small_for_many_rows():
     subprocess.run([sys.executable, "-c", MEMORY], check=True)
+
+
+@every_test
+def test_ambiguous_integers_are_tested_as_labels_and_as_numbers(run):
+    rng = np.random.default_rng(0)
+    percent, hospital = rng.integers(0, 101, 200), rng.integers(101, 121, 200)
+    by_percent = run(percent + 60 * rng.normal(size=200), percent)
+    assert (by_percent.columns["nuisance"], by_percent.rejected) == ("labels", True)
+    by_hospital = run(hospital % 2 * 2 + rng.normal(size=200), hospital)
+    assert (by_hospital.columns["nuisance"], by_hospital.rejected) == ("numbers", True)
+
+
+def test_a_test_that_cannot_reject_says_so():
+    a, b, c = sample()
+    assert "nothing to compare" in split_kci(np.ones(len(a)), b, given=c).verdict
+    assert "nothing to compare" not in split_kci(a, b[::-1], given=c).verdict
+    with pytest.warns(UserWarning, match="can never reach"):
+        split_kci(a, a, draws=10)
+    with pytest.raises(ValueError, match="alpha must be at least"):
+        split_kci(a, a, alpha=1e-7)

@@ -80,3 +80,33 @@ def test_a_kink_or_an_edge_that_both_sides_share_is_not_dependence(shared):
         with RegressionCache().active():
             p_values.append([run(a, b, given=c, draws=199).p_value for run in (split_kci, kci)])
     assert (np.array(p_values) <= 0.05).sum(0).max() <= 3
+
+
+def two_sparse_labels(rng):
+    a, b = rng.integers(0, 10, (2, 300))
+    return 2 * rng.normal(size=(10, 10))[a, b] + rng.normal(size=(2, 300)), {"a": a, "b": b}
+
+
+def codes_read_as_numbers(rng):
+    codes = rng.integers(0, 60, 300)
+    return 2 * rng.normal(size=60)[codes] + rng.normal(size=(2, 300)), codes + 1001.0
+
+
+def many_classes(rng):
+    return rng.normal(size=(2, 500)), rng.integers(0, 100, 500)
+
+
+@pytest.mark.parametrize(
+    ("problem", "run", "options"),
+    [
+        (two_sparse_labels, split_kci, {}),
+        (codes_read_as_numbers, split_kci, {}),
+        (codes_read_as_numbers, split_kci, {"test_share": 0.7}),
+        (many_classes, split_kci, {"test_share": 0.7}),
+        (many_classes, kci, {"weight_kernel": "tuned"}),
+        (many_classes, weighted_gcm, {"weights": "estimated"}),
+    ],
+)
+def test_classes_of_a_few_rows_raise_no_alarm(problem, run, options):
+    samples = (problem(np.random.default_rng(seed)) for seed in range(12))
+    assert sum(run(*pair, given=c, draws=199, **options).rejected for pair, c in samples) <= 3

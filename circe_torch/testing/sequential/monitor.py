@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from circe_torch.checks import check_alpha
 from circe_torch.inputs import Data, Schema, Variable
 from circe_torch.kernels import Kernel, fit_kernel
 from circe_torch.state import Fitted, record
-from circe_torch.testing.result import IndependenceResult, check_alpha, describe_variables
+from circe_torch.testing.result import IndependenceResult, describe_variables
 from circe_torch.testing.sequential.bets import STRATEGIES
 from circe_torch.testing.sequential.lane import Lane, Rules
 from circe_torch.testing.sequential.ledger import Ledger
@@ -165,6 +166,7 @@ class SequentialTest(Fitted[Stream]):
         settings = self._settings() | {
             "rounds": self._ledger.rounds,
             "rejected_at": self.rejected_at,
+            "compared": self._ledger.rounds > 0 or self.n < 100,
         }
         described = describe_variables(*self._as_read(schemas))
         return IndependenceResult(
@@ -222,9 +224,10 @@ class SequentialTest(Fitted[Stream]):
     def _read(self, features: Data, nuisance: Data, given: Data) -> tuple[Variable, ...]:
         known = self.fitted().schemas if self.is_fitted else (None, None, None)
         x, y = read_more(features, "features", known[0]), read_more(nuisance, "nuisance", known[1])
-        if known[2] and known[2].width and given is None:
+        empty = given is None or getattr(given, "shape", ())[1:] == (0,)
+        if known[2] and bool(known[2].width) == empty:
             raise ValueError("given must be passed to every update of a test, or to none")
-        classes = read_more(torch.empty(len(x), 0) if given is None else given, "given", known[2])
+        classes = read_more(torch.empty(len(x), 0) if empty else given, "given", known[2])
         for variable in (x, y, classes):
             if len(variable) != len(x):
                 name = variable.schema.name

@@ -55,7 +55,7 @@ def test_csv_and_parquet_give_the_same_task(frame, load, tmp_path):
         ({}, "binary", 5, (torch.int64, ())),
         ({"drop": ["job"]}, "binary", 2, (torch.int64, ())),
         ({"target": "job", "nuisance": "age"}, "multiclass", 4, (torch.float32, ())),
-        ({"target": "income", "nuisance": ["sex", "age"]}, "regression", 5, (torch.float32, (3,))),
+        ({"target": "income", "nuisance": ["sex", "age"]}, "regression", 5, (torch.float32, (2,))),
         (
             {"target": "sex", "nuisance": "job", "kind": "regression"},
             "regression",
