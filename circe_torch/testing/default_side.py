@@ -17,7 +17,7 @@ from circe_torch.kernels import FeatureMap, Gaussian
 from circe_torch.kernels.scales import centre_and_scale, principal_axes, standardise
 from circe_torch.sampling import fixed_normals, subsample
 from circe_torch.testing.regression import Regression
-from circe_torch.testing.sides import Sample, Side, Unresolved, View
+from circe_torch.testing.sides import Sample, Side, View
 
 CLIP = 4.5  # robust standard deviations of a residual
 NONLINEAR_PRIOR, RECODED_PRIOR = 0.4, 0.2
@@ -76,8 +76,7 @@ def default_side(sample: Sample, columns_only: bool = False) -> Side:
     linear = regression.view("linear", whiten(clipped), scale=evening)
     # Signal that the first regression missed is in every function of its residual.
     views = [
-        replace(view, unresolved=Unresolved(*map(max, view.unresolved, linear.unresolved)))
-        for view in views
+        replace(view, unresolved=view.unresolved.or_worse(linear.unresolved)) for view in views
     ]
     return Side([linear, *views, *others], quality, settings)
 

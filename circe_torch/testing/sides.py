@@ -26,6 +26,11 @@ class Unresolved(NamedTuple):
     error: float = 0.0
     expected: float = 0.0
 
+    def or_worse(self, other: "Unresolved") -> "Unresolved":
+        """The more worrying of each reading."""
+        clearer = max(self, other, key=lambda reading: reading.shared - reading.error)
+        return clearer._replace(expected=max(self.expected, other.expected))
+
 
 NOTHING = Unresolved()
 

@@ -19,7 +19,7 @@ Problem = Callable[[Generator, int, bool], Sample]
 
 def draw(name: str, rows: int, dependent: bool, seed: int = 0) -> Sample:
     """One data set of the named problem."""
-    problems = PROBLEMS | FURTHER_PROBLEMS
+    problems = PROBLEMS | FURTHER_PROBLEMS | HARD_PROBLEMS
     if name not in problems:
         raise ValueError(f"no problem is called {name!r}: choose from {', '.join(problems)}")
     return problems[name](np.random.default_rng([seed, dependent]), rows, dependent)
@@ -125,6 +125,29 @@ def censored(rng: Generator, n: int, dependent: bool) -> Sample:
     return Sample((mean + e).clip(0), (2 * mean + f + 0.35 * dependent * e).clip(0), c)
 
 
+def _shared(mean: Callable[[np.ndarray, Generator], np.ndarray], columns: int) -> Problem:
+    """Both variables are one function of ``given``, with three times their noise's spread."""
+
+    def problem(rng: Generator, n: int, dependent: bool) -> Sample:
+        c, (e, f) = rng.normal(size=(n, columns)), rng.normal(size=(2, n))
+        signal = mean(c, rng)
+        signal *= 3 / signal.std()
+        return Sample(signal + e, signal + f + 0.25 * dependent * e, c)
+
+    return problem
+
+
+def _network(c: np.ndarray, rng: Generator) -> np.ndarray:
+    weights = rng.normal(0, 1.5 / c.shape[1] ** 0.5, (c.shape[1], 16))
+    return np.tanh(c @ weights + rng.normal(0, 0.5, 16)) @ rng.normal(size=16)
+
+
+def noisy_quadrants(rng: Generator, n: int, dependent: bool) -> Sample:
+    c, (e, f) = rng.normal(size=(n, 3)), rng.normal(size=(2, n))
+    spread = np.where(c[:, 0] * c[:, 1] > 0, 2, 0.5)
+    return Sample(spread * e, spread * (f + 0.25 * dependent * e), c)
+
+
 PROBLEMS: dict[str, Problem] = {
     "circle": circle,
     "oscillating": oscillating,
@@ -143,3 +166,13 @@ FURTHER_PROBLEMS: dict[str, Problem] = {
     problem.__name__: problem for problem in (seasonal, classifier, wages, collinear, censored)
 }
 """Problems that played no part in choosing the tests' defaults."""
+
+HARD_PROBLEMS: dict[str, Problem] = {
+    "maximum-4d": _shared(lambda c, _: c.max(1), 4),
+    "xor": _shared(lambda c, _: np.sign(c[:, 0] * c[:, 1]), 3),
+    "tree": _shared(lambda c, _: np.where(c[:, 0] > 0, c[:, 1], -(c[:, 2] ** 2)), 4),
+    "noisy-quadrants": noisy_quadrants,
+    "network-5d": _shared(_network, 5),
+    "network-10d": _shared(_network, 10),
+}
+"""Problems at or beyond what a regression on a few hundred rows can resolve."""

@@ -4,11 +4,12 @@ import argparse
 from collections.abc import Iterator
 
 import numpy as np
-from circe_torch.experiments.studies.problems import FURTHER_PROBLEMS, PROBLEMS, draw
+from circe_torch.experiments.studies.problems import FURTHER_PROBLEMS, HARD_PROBLEMS, PROBLEMS, draw
 from circe_torch.experiments.studies.trials import named_tests, p_values, rate
 from measure import print_table
 
 TESTS = ["split_kci", "kci", "gcm", "weighted_gcm", "causallearn_kci", "causallearn_rcit"]
+SETS = {"standard": [*PROBLEMS], "further": [*FURTHER_PROBLEMS], "hard": [*HARD_PROBLEMS]}
 
 
 def main() -> None:
@@ -16,8 +17,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=400)
     parser.add_argument("--runs", type=int, default=200, help="data sets for each cell")
     parser.add_argument("--tests", nargs="+", default=TESTS)
-    parser.add_argument("--problems", nargs="+", default=list(PROBLEMS))
-    parser.add_argument("--further", action="store_true", help="take the further problems")
+    parser.add_argument("--problems", nargs="+", default=["standard"], help=f"names, or {[*SETS]}")
     parser.add_argument("--null-only", action="store_true")
     options = parser.parse_args()
     tests = named_tests(options.tests)
@@ -28,7 +28,7 @@ def main() -> None:
 
     def rows() -> Iterator[list[str]]:
         cases, table = [False] if options.null_only else [False, True], []
-        for problem in FURTHER_PROBLEMS if options.further else options.problems:
+        for problem in (name for item in options.problems for name in SETS.get(item, [item])):
             table.append(np.transpose([percentages(problem, case) for case in cases]))
             yield [problem, *map(_cell, table[-1])]
         yield ["mean", *map(_cell, np.mean(table, 0))]

@@ -222,7 +222,7 @@ def test_sensitivity_tells_a_firm_verdict_from_a_borderline_one(normal):
     e, f = normal(2, 200)
     assert sensitivity(e, f + e, seeds=2).stable
     f = f - e * (e @ f) / (e @ e)
-    assert "not stable" in str(sensitivity(e, f + 0.21 * e, seeds=4))
+    assert "not stable" in str(sensitivity(e, f + 0.21 * e, given=normal(200), seeds=4))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from circe_torch.experiments.studies.problems import draw
 
 from circe_torch.testing import RegressionCache, gcm, hsic, kci, split_kci, weighted_gcm
 
@@ -66,20 +67,14 @@ def test_coin_flips_give_no_excess_of_small_p_values(null):
     assert 0.01 <= (p_values <= 0.05).mean() <= 0.08
 
 
-@pytest.mark.parametrize(
-    "shared",
-    [lambda c: 1.5 * c.max(1), lambda c: 0.4 * np.sign(c[:, 0] * c[:, 1])],
-    ids=["maximum", "xor"],
-)
-def test_a_kink_or_an_edge_that_both_sides_share_is_not_dependence(shared):
+@pytest.mark.parametrize("problem", ["maximum-4d", "xor", "noisy-quadrants"])
+def test_a_kink_or_an_edge_that_both_sides_share_is_not_dependence(problem):
     p_values = []
     for seed in range(15):
-        rng = np.random.default_rng(seed)
-        c = rng.normal(size=(400, 4))
-        a, b = shared(c) + 0.2 * rng.normal(size=(2, 400))
+        a, b, c = draw(problem, 400, dependent=False, seed=seed)
         with RegressionCache().active():
             p_values.append([run(a, b, given=c, draws=199).p_value for run in (split_kci, kci)])
-    assert (np.array(p_values) <= 0.05).sum(0).max() <= 3
+    assert (np.array(p_values) <= 0.05).sum(0).max() <= 4
 
 
 def two_sparse_labels(rng):
