@@ -113,6 +113,16 @@ def test_a_state_saved_on_the_gpu_loads_on_the_cpu(name):
     assert_same(step(blank, a.cpu(), b.cpu(), c.cpu()), step(penalty, a, b, c))
 
 
+@pytest.mark.parametrize("name", ["CIRCE", "AutoWeight"])
+def test_a_step_traces_as_one_graph(name):
+    a, b, c = on_gpu(*batch("numbers"))
+    penalty = PENALTIES[name]().fit(b, given=c).train()
+    torch.compiler.reset()
+    compiled = torch.compile(copy.deepcopy(penalty), backend="eager", fullgraph=True)
+    for _ in range(3):
+        assert_same(step(compiled, a, b, c), step(penalty, a, b, c))
+
+
 TESTS = {
     "split_kci": testing.split_kci,
     "kci": testing.kci,

@@ -120,7 +120,7 @@ class Penalty(Fitted[PenaltyFit], ABC):
         with _without_autocast(device):
             working = torch.promote_types(dtype, fastest_float(device))
             result = self._measure([layer.to(working) for layer in layers], fit, b, c, steering)
-        return result._replace(value=result.value.to(dtype), rows=len(b))
+        return Measurement(result.value.to(dtype), result.alignment, result.moments, len(b))
 
     @abstractmethod
     def _fit(self, nuisance: Variable, given: Variable, like: PenaltyFit | None) -> tuple[Any, Any]:
@@ -186,7 +186,7 @@ _DEFAULT_KERNEL = Gaussian(LENGTHSCALE)
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager:
-    known = torch.amp.is_autocast_available(device.type)
+    known = device.type in ("cpu", "cuda", "mps", "xpu")  # older compilers cannot trace the query
     return torch.autocast(device.type, enabled=False) if known else nullcontext()
 
 

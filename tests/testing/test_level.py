@@ -1,5 +1,7 @@
 """Seeded checks that true hypotheses are rejected about as often as alpha says."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from circe_torch.experiments.studies.problems import draw
@@ -67,11 +69,24 @@ def test_coin_flips_give_no_excess_of_small_p_values(null):
     assert 0.01 <= (p_values <= 0.05).mean() <= 0.08
 
 
-@pytest.mark.parametrize("problem", ["maximum-4d", "xor", "noisy-quadrants"])
-def test_a_kink_or_an_edge_that_both_sides_share_is_not_dependence(problem):
+def precise_maximum(seed):
+    rng = np.random.default_rng(seed)
+    c = rng.normal(size=(400, 4))
+    return *(1.5 * c.max(1) + 0.2 * rng.normal(size=(2, 400))), c
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        precise_maximum,
+        partial(draw, "xor", 400, False),
+        partial(draw, "noisy-quadrants", 400, False),
+    ],
+    ids=["maximum", "xor", "noisy-quadrants"],
+)
+def test_a_clear_kink_or_edge_that_both_sides_share_is_not_dependence(problem):
     p_values = []
-    for seed in range(15):
-        a, b, c = draw(problem, 400, dependent=False, seed=seed)
+    for a, b, c in map(problem, range(15)):
         with RegressionCache().active():
             p_values.append([run(a, b, given=c, draws=199).p_value for run in (split_kci, kci)])
     assert (np.array(p_values) <= 0.05).sum(0).max() <= 4
