@@ -1,5 +1,6 @@
 """Take tensors, arrays, lists, frames and dicts apart into columns of numbers and of text."""
 
+import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -60,7 +61,7 @@ def parse(data: Data, name: str, rows: int) -> Parsed:
         data = _as_array(data, name)
     if data.ndim == 0:
         raise ValueError(f"{name} must have one row for each sample, but is a single value")
-    width = int(np.prod(data.shape[1:]))
+    width = math.prod(data.shape[1:])
     data = data.reshape(len(data), width)
     if not isinstance(data, Tensor):
         if data.dtype.kind not in "biuf":

@@ -114,17 +114,17 @@ def move(value: Any, device: torch.device) -> Any:
             moved = value.to(device, widest_float(device) if wide else value.dtype)
             frozen = not torch.compiler.is_compiling() and moved.is_inference()
             return moved.clone() if frozen else moved
-    if _is_record(value):
-        return type(value)(**move(_fields(value), device))
     if isinstance(value, dict):
         return {key: move(item, device) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(move(item, device) for item in value)
+    if _is_record(value):
+        return type(value)(**move(_fields(value), device))
     return value
 
 
 def _is_record(value: object) -> bool:
-    return _RECORDS.get(type(value).__name__) is type(value)
+    return dataclasses.is_dataclass(value) and type(value) in _RECORDS.values()
 
 
 def _fields(value: Any) -> dict[str, Any]:

@@ -118,9 +118,22 @@ def test_a_step_traces_as_one_graph(name):
     a, b, c = on_gpu(*batch("numbers"))
     penalty = PENALTIES[name]().fit(b, given=c).train()
     torch.compiler.reset()
-    compiled = torch.compile(copy.deepcopy(penalty), backend="eager", fullgraph=True)
+    compiled = torch.compile(copy.deepcopy(penalty), backend="aot_eager", fullgraph=True)
     for _ in range(3):
         assert_same(step(compiled, a, b, c), step(penalty, a, b, c))
+
+
+def test_auto_weight_adapts_inside_a_cuda_graph():
+    a, b, c = on_gpu(*batch("numbers"))
+    eager, graphed = (PENALTIES["AutoWeight"]().fit(b, given=c).train() for _ in range(2))
+    graph = torch.cuda.CUDAGraph()
+    step(graphed, a, b, c)
+    with torch.cuda.graph(graph):
+        replayed = step(graphed, a, b, c)
+    for _ in range(30):
+        graph.replay()
+    expected = [step(eager, a, b, c) for _ in range(31)][-1]
+    assert_same((*replayed, graphed.weight), (*expected, eager.weight))
 
 
 TESTS = {

@@ -1,8 +1,9 @@
 """A weight for a penalty that is found during training, from the training batches alone."""
 
+import copy
 import math
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -72,7 +73,7 @@ class AutoWeight(Fitted[Controller]):
         self.penalty = penalty
         self.tolerance = float(tolerance)
         start = torch.tensor(math.log(_FIRST_WEIGHT), dtype=torch.float32)
-        self.store(Controller(start, start, torch.zeros_like(start), None))
+        self.store(Controller(start, start.clone(), torch.zeros_like(start), None))
 
     @property
     def is_fitted(self) -> bool:
@@ -98,22 +99,28 @@ class AutoWeight(Fitted[Controller]):
         """The weighted penalty on a batch. The arguments are the penalty's."""
         batch = self.penalty.measure(features, nuisance, given, steering=self.training)
         state = self.fitted(batch.value.device)
-        loss = state.log_weight.exp() * batch.value
+        loss = _snapshot(state.log_weight).exp() * batch.value
         if not self.training or batch.alignment is None:
             return loss
-        moments = batch.moments
-        if moments is not None:
+        if (moments := batch.moments) is not None:
             multiplier = state.multiplier
             if multiplier is None or multiplier.shape != moments.shape:
                 multiplier = torch.zeros_like(moments, dtype=torch.float32)
-                state = replace(state, multiplier=multiplier)
-            push = (multiplier * (moments - moments.detach())).sum()  # zero, with a gradient
-            loss = loss.add(push.to(loss.dtype), alpha=2)
+                self._fitted = state = replace(state, multiplier=multiplier)  # on the same device
+            push = (_snapshot(multiplier) * (moments - moments.detach())).sum()
+            loss = loss.add(push.to(loss.dtype), alpha=2)  # zero, with a gradient
         with torch.no_grad():
-            self._fitted = self._advance(state, batch)  # on the same device, so not via `store`
+            self._advance(state, batch)
         return loss
 
-    def _advance(self, state: Controller, batch: Measurement) -> Controller:
+    def get_extra_state(self) -> dict[str, Any]:
+        return copy.deepcopy(super().get_extra_state())  # training changes the tensors in place
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(copy.deepcopy(state))
+
+    def _advance(self, state: Controller, batch: Measurement) -> None:
+        """Update the state in place, which is what a CUDA graph can replay."""
         assert batch.alignment is not None
         fit = self.penalty.fitted()
         # A finite training set has some dependence by chance, which no model should be made to fit.
@@ -126,19 +133,17 @@ class AutoWeight(Fitted[Controller]):
         if batch.moments is not None and multiplier is not None:
             weight = state.log_weight.exp()
             grown = self._accumulate(multiplier, batch.moments.float(), _GAIN * weight)
-            multiplier = torch.where(usable, grown, multiplier)
+            multiplier.copy_(torch.where(usable, grown, multiplier))
             drift = (_DAMPING * multiplier.norm() - weight).sign_().mul_(_DRIFT)
 
         significant = evidence > _SIGNIFICANT
         log_weight = state.log_weight + torch.where(significant, _RISE * z, drift)
         headroom = _headroom(fit.schema.all_labels, batch.rows)
         ceiling = torch.where(significant, log_weight + math.log(headroom), state.log_ceiling)
-        return Controller(
-            torch.where(usable, log_weight.minimum(ceiling).clamp_(*_LOG_BOUNDS), state.log_weight),
-            ceiling,
-            torch.where(usable, evidence, state.evidence),
-            multiplier,
-        )
+        log_weight = log_weight.minimum(ceiling).clamp_(*_LOG_BOUNDS)
+        state.log_weight.copy_(torch.where(usable, log_weight, state.log_weight))
+        state.log_ceiling.copy_(ceiling)
+        state.evidence.copy_(torch.where(usable, evidence, state.evidence))
 
     def _accumulate(self, multiplier: Tensor, moments: Tensor, step: Tensor) -> Tensor:
         """One step of dual ascent, then the shrinkage that the tolerance allows."""
@@ -153,6 +158,19 @@ class AutoWeight(Fitted[Controller]):
 
     def extra_repr(self) -> str:
         return f"weight={self.weight:.3g}, tolerance={self.tolerance}"
+
+
+def _snapshot(state: Tensor) -> Tensor:
+    """A copy for the backward pass. A compiler would drop a clone, and read the updated state."""
+    return _opaque_copy(state) if torch.compiler.is_compiling() else state.clone()
+
+
+@torch.library.custom_op("circe_torch::opaque_copy", mutates_args=())
+def _opaque_copy(state: Tensor) -> Tensor:
+    return state.clone()
+
+
+_opaque_copy.register_fake(lambda state: torch.empty_like(state))
 
 
 def _headroom(labels: bool, rows: int) -> float:

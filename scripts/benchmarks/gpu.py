@@ -51,7 +51,7 @@ def compiled() -> Iterator[Row]:
     for name in "CIRCE", "AutoWeight":
         penalty = fit(PENALTIES[name], b, c)
         eager = step_time(on_batch(penalty, b, c, 1024), 1024, 64)
-        penalty.compile()
+        penalty.compile(mode="reduce-overhead")
         loss = on_batch(penalty, b, c, 1024)
         step_time(loss, 1024, 64)
         yield [name, duration(eager), duration(step_time(loss, 1024, 64))]
@@ -87,7 +87,7 @@ def tests() -> Iterator[Row]:
 
 TABLES = {
     "steps": (["batch", "features", *PENALTIES, "dense CIRCE"], steps),
-    "compiled": (["batch 1,024, 64 features", "eager", "torch.compile"], compiled),
+    "compiled": (["batch 1,024, 64 features", "eager", "compiled, with CUDA graphs"], compiled),
     "resnet": (["batch", "pixels", "ResNet-18 step", "with AutoWeight", "added"], resnet),
     "tests": (["rows", "split_kci", "peak device memory"], tests),
 }

@@ -119,3 +119,16 @@ def test_bad_settings_are_refused():
         CIRCE(ridge=0)
     with pytest.raises(TypeError, match="feature_kernel must be a Kernel"):
         CIRCE(feature_kernel="gaussian")
+
+
+def test_a_saved_state_is_not_changed_by_training_on():
+    target, noise = torch.randn(2, 256)
+    penalty, twin = AutoWeight(CIRCE()).fit(target + noise, given=target), AutoWeight(CIRCE())
+    state, first = penalty.state_dict(), penalty.weight
+    for _ in range(2):
+        twin.load_state_dict(state)
+        assert twin.weight == first
+        for _ in range(20):
+            for module in penalty, twin:
+                module(noise, target + noise, given=target)
+        assert twin.weight > first

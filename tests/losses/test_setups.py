@@ -88,7 +88,7 @@ def test_compile_traces_one_graph(name, labels):
     a, _, b, c = draw(48, labels)
     penalty = PENALTIES[name]().fit(b, given=c).train()
     torch.compiler.reset()
-    compiled = torch.compile(copy.deepcopy(penalty), backend="eager", fullgraph=True)
+    compiled = torch.compile(copy.deepcopy(penalty), backend="aot_eager", fullgraph=True)
     for _ in range(3):
         assert_same(step(compiled, a, b, c), step(penalty, a, b, c))
 
