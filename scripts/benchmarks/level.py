@@ -4,7 +4,14 @@ import argparse
 from collections.abc import Iterator
 
 import numpy as np
-from circe_torch.experiments.studies.problems import FURTHER_PROBLEMS, HARD_PROBLEMS, PROBLEMS, draw
+import torch
+from circe_torch.experiments.studies.problems import (
+    FURTHER_PROBLEMS,
+    HARD_PROBLEMS,
+    PROBLEMS,
+    Sample,
+    draw,
+)
 from circe_torch.experiments.studies.trials import named_tests, p_values, rate
 from measure import print_table
 
@@ -19,11 +26,16 @@ def main() -> None:
     parser.add_argument("--tests", nargs="+", default=TESTS)
     parser.add_argument("--problems", nargs="+", default=["standard"], help=f"names, or {[*SETS]}")
     parser.add_argument("--null-only", action="store_true")
+    parser.add_argument("--device", help="run our tests there, such as cuda")
     options = parser.parse_args()
     tests = named_tests(options.tests)
 
     def percentages(problem: str, dependent: bool) -> list[float]:
         samples = (draw(problem, options.rows, dependent, seed) for seed in range(options.runs))
+        if options.device:
+            samples = (
+                Sample._make(torch.tensor(x, device=options.device) for x in s) for s in samples
+            )
         return [100 * rate(found)["rejected"] for found in p_values(tests, samples).values()]
 
     def rows() -> Iterator[list[str]]:
