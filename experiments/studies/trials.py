@@ -53,6 +53,7 @@ def _peer_p_value(method: str, sample: Sample) -> float:
     from causallearn.utils.cit import CIT
 
     parts = [np.reshape(part, (len(part), -1)) for part in sample]
+    parts = [part[:, (part != part[0]).any(0)] for part in parts]  # a dead column crashes RCIT
     x, y, z = np.split(
         np.arange(sum(p.shape[1] for p in parts)), np.cumsum([p.shape[1] for p in parts[:2]])
     )
