@@ -51,20 +51,12 @@ def default_side(sample: Sample, columns_only: bool = False) -> Side:
         return Side([], quality, settings)
     clipped = clipped[:, left] / spread[left]
     residual = residual[:, left] / spread[left]
-    other = _other_reading(sample.values)
-    others = (
-        []
-        if other is None
-        else [Regression(sample, other, quick=True).view("recoded", other, RECODED_PRIOR)]
-    )
+    recoded = _recoded_views(sample)
     if columns_only:
         view = regression.view("linear", clipped)
-        joined = torch.cat([part.features for part in (view, *others)], 1)
-        return Side(
-            [replace(view, features=joined, signs=joined.new_ones(joined.shape[1]))],
-            quality,
-            settings,
-        )
+        joined = torch.cat([part.features for part in (view, *recoded)], 1)
+        signs = joined.new_ones(joined.shape[1])
+        return Side([replace(view, features=joined, signs=signs)], quality, settings)
     whiten = _soft_whitening(residual)
     views: list[View] = []
     evening = torch.ones_like(regression.support)
@@ -78,15 +70,18 @@ def default_side(sample: Sample, columns_only: bool = False) -> Side:
     views = [
         replace(view, unresolved=view.unresolved.or_worse(linear.unresolved)) for view in views
     ]
-    return Side([linear, *views, *others], quality, settings)
+    return Side([linear, *views, *recoded], quality, settings)
 
 
-def _other_reading(variable: Variable) -> Tensor | None:
+def _recoded_views(sample: Sample) -> list[View]:
     """Integers may be hospital numbers or percentages, so the kind not chosen is tested too."""
-    values = variable.values
+    variable, values = sample.values, sample.values.values
     blocks = [label_features(values[:, column]) for column in possible_codes(variable)]
     blocks += [standardise(values[:, [column]]) for column in possible_quantities(variable)]
-    return torch.cat(blocks, 1) if blocks else None
+    if not blocks:
+        return []
+    outputs = torch.cat(blocks, 1)
+    return [Regression(sample, outputs, quick=True).view("recoded", outputs, RECODED_PRIOR)]
 
 
 def column_features(variable: Variable) -> Tensor:

@@ -15,7 +15,7 @@ LOCAL_WIDTH = 8
 """How many components of a default view meet a weight that is not constant."""
 
 _MAX_FLOPS = 1e11
-# Both readings of the missed signal fall short of it, by about these factors at worst.
+# Both readings of the missed signal fall short of it, typically by about these factors.
 _PER_SHARED, _PER_EXPECTED = 3.0, 2.0
 
 

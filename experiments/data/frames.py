@@ -38,9 +38,9 @@ def frame_task(
         targets = torch.tensor(frame[target].to_numpy(dtype=np.float64))
     else:
         targets = _codes(frame[target])
-    rows = Rows(inputs, targets, _encode_nuisance(frame[list(nuisance)], train))
+    encoded, coded = _encode_nuisance(frame[list(nuisance)], train)
+    rows = Rows(inputs, targets, encoded)
     training, validation, test = (Rows(*rows[index]) for index in split)
-    coded = tuple(j for j, name in enumerate(nuisance) if name not in _number_columns(frame))
     task = Task(kind, training, validation, test, coded_columns=coded)
     return standardise_target(task) if kind == "regression" else task
 
@@ -68,10 +68,11 @@ def _encode(frame: pd.DataFrame, train: Tensor) -> Tensor:
     return torch.tensor(encoder.transform(frame), dtype=torch.float32)
 
 
-def _encode_nuisance(frame: pd.DataFrame, train: Tensor) -> Tensor:
-    """Standardised numbers and the codes of labels; integers if there are only codes."""
+def _encode_nuisance(frame: pd.DataFrame, train: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """Standardised numbers beside codes of labels (integers, if all are), and the codes' places."""
     numbers = _number_columns(frame)
     columns = [
         _encode(frame[[name]], train) if name in numbers else _codes(frame[name]) for name in frame
     ]
-    return torch.column_stack(columns).squeeze(1)
+    coded = tuple(j for j, name in enumerate(frame) if name not in numbers)
+    return torch.column_stack(columns).squeeze(1), coded
