@@ -48,6 +48,8 @@ class IndependenceResult:
         settings: What the test chose or was told, including the rows that it tested.
         null_draws: Draws of the statistic under the hypothesis.
         profile: Where along ``given`` the dependence sits.
+        inconclusive: The evidence is beyond chance, but within what the regressions' error could
+            explain. ``rejected`` is then false, and this is no sign of independence.
     """
 
     method: str
@@ -62,6 +64,7 @@ class IndependenceResult:
     settings: dict[str, Any] = field(default_factory=dict)
     null_draws: np.ndarray | None = None
     profile: Profile | None = None
+    inconclusive: bool = False
 
     @property
     def rejected(self) -> bool:
@@ -81,6 +84,12 @@ class IndependenceResult:
         evidence = f"p = {self.p_value:.3g}, level {self.alpha:g}"
         if self.rejected:
             return f"Dependence found ({evidence}): {features} and {nuisance} are related{given}."
+        if self.inconclusive:
+            return (
+                f"Inconclusive ({evidence}): {features} and {nuisance} move together beyond "
+                f"chance{given}, but by no more than the regressions' error could explain. More "
+                "rows would help, or a regressor that suits the data."
+            )
         if not self.settings.get("compared", True):
             return (
                 f"No dependence found ({evidence}), but that does not prove independence: there "
