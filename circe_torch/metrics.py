@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from circe_torch.inputs import Data, Variable, as_labels, as_numbers, read
+from circe_torch.inputs import Data, Variable, as_labels, as_numbers, class_codes, read
 
 _MAX_INTERACTIONS = 256
 
@@ -57,22 +57,30 @@ def odds_gap(decisions: Data, nuisance: Data, *, given: Data) -> float:
     )
 
 
-def worst_group_error(errors: Data, nuisance: Data) -> float:
-    """The largest of the groups' mean errors, max_g E[error | g] (Sagawa et al., 2020).
+def worst_group_error(errors: Data, nuisance: Data, *, given: Data = None) -> float:
+    """The largest mean error of a class within a group, max_{y,g} E[error | y, g].
+
+    This is the measure of Sagawa et al. (2020): a shortcut harms the rows whose class is unusual
+    for their group, and the group's other rows would hide that.
 
     Args:
         errors: Each row's error, of shape (n,).
         nuisance: The sensitive attribute or domain, of shape (n,) or (n, d).
+        given: True classes, of shape (n,). Without them, as for regression, groups are not split.
 
     Example:
-        >>> worst_group_error([0, 0, 1, 0], ["a", "a", "b", "b"])
-        0.5
+        >>> worst_group_error([0, 0, 1, 0], ["a", "a", "b", "b"], given=[0, 1, 0, 1])
+        1.0
     """
     values = _column(read(as_numbers(errors), "errors"))
-    return max(
-        (codes.bincount(values) / codes.bincount()).max().item()
+    classes = torch.zeros_like(values)
+    if given is not None:
+        classes = _column(_read_beside(values, as_labels(given), "given"))
+    cells = (
+        class_codes(torch.stack([classes, codes.double()], dim=1))
         for codes in group_codes(_read_beside(values, nuisance, "nuisance"))
     )
+    return max((cell.bincount(values) / cell.bincount()).max().item() for cell in cells)
 
 
 def nuisance_r2(scores: Data, nuisance: Data, *, given: Data = None) -> float:

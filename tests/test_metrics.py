@@ -72,3 +72,11 @@ def test_bad_input_is_named(decisions, nuisance, message):
 def test_a_value_that_most_rows_have_is_a_group(sign):
     nuisance = torch.cat([torch.ones(800), torch.linspace(0, 0.9, 200)])
     assert parity_gap(nuisance == 1, sign * nuisance) == 1
+
+
+def test_the_worst_group_is_a_class_within_a_group():
+    target = np.repeat([0, 1, 0, 1], [94, 6, 6, 94])
+    place = np.repeat(["land", "water"], 100)
+    errors = np.isin(np.arange(200), [94, 95])
+    assert worst_group_error(errors, place, given=target) == pytest.approx(1 / 3)
+    assert worst_group_error(errors, place) == pytest.approx(0.02)
