@@ -33,10 +33,10 @@ def decimal_marks(cells: pd.Series) -> set[str]:
 
 def read_labels(cells: pd.Series) -> pd.Series:
     """The cells as a categorical, missing where they are blank."""
-    text = _as_text(cells)
+    codes, spellings = _as_text(cells).factorize()
     # macOS and Windows store one accented letter in two ways.
-    spellings = {cell: unicodedata.normalize("NFC", cell) or None for cell in text.unique()}
-    return text.astype(object).map(spellings).astype("category")
+    labels = pd.Categorical([unicodedata.normalize("NFC", s) or None for s in spellings.tolist()])
+    return pd.Series(labels[codes], index=cells.index)
 
 
 def read_identifiers(cells: pd.Series) -> pd.Series:

@@ -38,6 +38,15 @@ class Table:
     def __len__(self) -> int:
         return len(self.cells)
 
+    @cached_property
+    def decimal_mark(self) -> str | None:
+        """The mark that the user gave, or else the only one that the first rows show."""
+        if self.decimal is not None:
+            return self.decimal
+        text = self.cells.head(1000).select_dtypes("string")
+        marks = set().union(*(decimal_marks(column.str.strip()) for _, column in text.items()))
+        return marks.pop() if len(marks) == 1 else None
+
     def pick(self, patterns: Iterable[str]) -> list[str]:
         """The columns that these names, or patterns such as `emb_*`, select; each once.
 
@@ -131,11 +140,7 @@ class Table:
             raise ValueError(f"{self.source}: column {name!r} {error}") from error
 
     def _settle_mark(self, cell: str) -> str | None:
-        if self.decimal is not None:
-            return self.decimal
-        if len(self._proven_marks) == 1:
-            return next(iter(self._proven_marks))
-        return "." if self.expects_points and "," not in cell else None
+        return self.decimal_mark or ("." if self.expects_points and "," not in cell else None)
 
     @cached_property
     def _positions(self) -> dict[str, list[int]]:
@@ -143,11 +148,6 @@ class Table:
         for position, name in enumerate(self.columns):
             positions.setdefault(name, []).append(position)
         return positions
-
-    @cached_property
-    def _proven_marks(self) -> set[str]:
-        text = self.cells.head(1000).select_dtypes("string")
-        return set().union(*(decimal_marks(column) for _, column in text.items()))
 
 
 def _simplify(name: str) -> str:

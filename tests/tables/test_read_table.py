@@ -1,3 +1,4 @@
+import csv
 import gzip
 import unicodedata
 
@@ -7,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from circe_torch.tables import files, read_table
+from circe_torch.tables import files, read_chunks, read_table
 
 CLEAN = """\
 score,emb_0,income,région,label
@@ -63,6 +64,9 @@ SAME = {
     "spaces after commas": CLEAN.replace(",", ", ").replace(",  nord", ", nord"),
     "decomposed accents": unicodedata.normalize("NFD", HEADER + ROWS[0]) + "".join(ROWS[1:]),
     "trailing separator": CLEAN.replace("\n", ",\n"),
+    "R's row names": HEADER + "".join(f'"{i}",{row}' for i, row in enumerate(ROWS)),
+    "space after a quote": CLEAN.replace('nord"', 'nord" '),
+    "apostrophes as quotes": CLEAN.replace('"', "'").replace("Île-de-France", "'Île-de-France'"),
     "index column": "," + HEADER + "".join(f"{i},{row}" for i, row in enumerate(ROWS)),
 }
 
@@ -86,7 +90,12 @@ REFUSED = {
     ),
     "totals": (CLEAN + "Total,1,2,,2\n", "row 6 looks like a summary"),
     "unquoted comma": (CLEAN.replace('"', ""), "row 4 has more cells than the 5 names"),
-    "late long row": (CLEAN + BODY * 20 + "1,2,3,a,b,0\n", "Expected 5 fields in line 86, saw 6"),
+    "late long row": (
+        CLEAN + BODY * 20 + "1,2,3,a,b,0\n",
+        "row 86 has more cells than the 5 names",
+    ),
+    "very late long row": (CLEAN + BODY * 2499 + "1,2,3,a,b,0\n", "row 10002 has more cells"),
+    "too wide": ("a," * 25_000 + "\n" + "1," * 25_000, "more than 20,000 columns"),
     "no header": (BODY, "not with a header"),
     "no rows": (HEADER, "no rows of data"),
     "empty": ("", "the file is empty"),
@@ -223,3 +232,70 @@ def test_totals_are_refused_in_whichever_column_they_are_named(tmp_path):
     (tmp_path / "t.csv").write_text("score,sex\n1.5,F\n2.5,M\n4,Total\n")
     with pytest.raises(ValueError, match="row 4 looks like a summary"):
         read_table(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("mark", "'~\"")
+@pytest.mark.parametrize("closing_row", [101, 280, None])
+def test_stray_quotes_swallow_no_rows(saved, separator, mark, closing_row):
+    notes = {3: f"{mark}fine{mark}", 100: f"{mark}cause", closing_row: f"dogs{mark}"}
+    rows = [["x", "note", "y"]] + [[f"{i}", notes.get(i, "ok"), "ab"[i % 2]] for i in range(300)]
+    path = saved("".join(separator.join(row) + "\n" for row in rows))
+    assert values(path, ["x", "y"]) == [list(range(300)), ["a", "b"] * 150]
+
+
+@pytest.mark.parametrize("escape", [{}, {"doublequote": False, "escapechar": "\\"}])
+@pytest.mark.parametrize("order", [["x", "text"], ["text", "x"], ["x", "text", "y"]])
+def test_quoted_text_comes_back_as_it_was_written(tmp_path, escape, order):
+    texts = ['say "hi"', 'a ", b', "one, two\nthree, four", "a\n\nb,c", 'end"', "x" * 200_000]
+    texts += [] if escape else ["C:\\dir\\", 'a\\"b']
+    frame = pd.DataFrame({"x": range(len(texts)), "text": texts, "y": 0.5})[order]
+    frame.to_csv(tmp_path / "t.csv", index=False, quoting=csv.QUOTE_NONNUMERIC, **escape)
+    assert values(tmp_path / "t.csv", ["text"], labels=["text"]) == [texts]
+
+
+def test_a_lone_column_keeps_its_decimal_commas(saved):
+    assert values(saved("score\n0,5\n1,25\n"), ["score"]) == [[0.5, 1.25]]
+
+
+def test_a_workbook_gives_its_first_visible_sheet_and_its_typed_numbers(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["score", "share"])
+    book.active.append([9, 9])
+    shown = book.create_sheet("Shown")
+    for row in (["score", "share"], [1.234, "0,5"], [2.125, "0,25"]):
+        shown.append(row)
+    book.active.sheet_state = "hidden"
+    book.save(tmp_path / "t.xlsx")
+    assert values(tmp_path / "t.xlsx", ["score", "share"]) == [[1.234, 2.125], [0.5, 0.25]]
+
+
+def test_only_a_spreadsheet_has_sheets(saved):
+    with pytest.raises(ValueError, match="not a spreadsheet"):
+        read_table(saved(CLEAN), sheet="Scores")
+
+
+@pytest.mark.parametrize("name", ["t.csv.gz", "t.npz", "t.parquet"])
+def test_the_limit_is_on_the_decompressed_size(tmp_path, monkeypatch, name):
+    frame = pd.DataFrame({"x": np.zeros(200_000)})
+    frame.to_csv(tmp_path / "t.csv.gz", index=False)
+    frame.to_parquet(tmp_path / "t.parquet")
+    np.savez_compressed(tmp_path / "t.npz", x=frame["x"])
+    monkeypatch.setattr(files, "MAX_BYTES", 100_000)
+    assert (tmp_path / name).stat().st_size < 10_000
+    with pytest.raises(ValueError, match="over the limit"):
+        read_table(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+def test_chunks_add_up_to_the_table_and_keep_text(tmp_path, monkeypatch, name):
+    frame = pd.DataFrame({"zip": ["007", "NA", " x"] * 3, "x": ["0,5"] * 4 + ["1,250"] * 5})
+    frame.to_csv(tmp_path / "t.csv", sep=";", index=False)
+    frame.assign(x=[0.5] * 4 + [1.25] * 5).to_parquet(tmp_path / "t.parquet")
+    whole = read_table(tmp_path / name)
+    monkeypatch.setattr(files, "MAX_BYTES", 10)
+    chunks = list(read_chunks(tmp_path / name, rows=4))
+    assert list(map(len, chunks)) == [4, 4, 1]
+    assert pd.concat(chunk.cells for chunk in chunks).equals(whole.cells)
+    assert whole.cells[0].tolist() == frame["zip"].tolist()
+    assert chunks[-1].select(["x"])["x"].tolist() == [1.25]
