@@ -1,11 +1,15 @@
 """Reading batches, running a network on them, and pooling their rows.
 
-A batch is a tuple `(inputs, target, nuisance)`, or a dict with those keys.
+A batch is a tuple `(inputs, target, nuisance)`, or a dict with those keys. In a flat dict, as
+Hugging Face's collators make, the target is `labels` and all keys without a role are the inputs.
 """
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+import inspect
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -23,6 +27,10 @@ OUTPUT = "output"
 
 Layers = str | int | Sequence[str | int] | None
 
+_ROLES = ("target", "labels", "nuisance", "groups")
+# In Hugging Face's outputs: a classifier's, then an encoder's summary of a row, then its tokens.
+_MAIN_OUTPUTS = ("logits", "pooler_output", "last_hidden_state")
+
 
 class Batch(NamedTuple):
     """What the network sees, what it should predict, and what it must not depend on."""
@@ -35,7 +43,8 @@ class Batch(NamedTuple):
 def is_batch(batch: Any) -> bool:
     """Whether `batch` holds inputs, a target and a nuisance."""
     if isinstance(batch, Mapping):
-        return all(field in batch for field in Batch._fields)
+        has_inputs = any(key not in _ROLES for key in batch)
+        return has_inputs and "nuisance" in batch and ("target" in batch or "labels" in batch)
     return isinstance(batch, tuple | list) and len(batch) == len(Batch._fields)
 
 
@@ -50,13 +59,24 @@ def read_batch(batch: Any) -> Batch:
     """
     if not is_batch(batch):
         raise ValueError(
-            "batch must be a tuple (inputs, target, nuisance) or a dict with those keys, "
+            "batch must be a tuple (inputs, target, nuisance) or a dict with those keys "
+            "(or with `labels` and `nuisance` beside the network's arguments), "
             f"got {_describe(batch)}"
         )
     if isinstance(batch, Mapping):
-        batch = [batch[field] for field in Batch._fields]
+        target = batch["target" if "target" in batch else "labels"]
+        batch = read_inputs(batch), target, batch["nuisance"]
     inputs, target, nuisance = batch
     return Batch(inputs, _name_columns(target), _name_columns(nuisance))
+
+
+def read_inputs(batch: Any) -> Any:
+    """What the network takes, of a whole batch or of one without a target or a nuisance."""
+    if isinstance(batch, Mapping):
+        if "inputs" in batch:
+            return batch["inputs"]
+        return {key: value for key, value in batch.items() if key not in _ROLES}
+    return batch[0] if isinstance(batch, tuple | list) else batch
 
 
 def _describe(batch: Any) -> str:
@@ -88,12 +108,16 @@ def layer_names(layer: Layers) -> list[str]:
     return names
 
 
-def find_layer(network: nn.Module, name: str) -> nn.Module:
-    """The submodule called `name`, also where a Lightning module holds it under `network`."""
+def find_layer(network: Any, name: str) -> nn.Module:
+    """The submodule called `name`, also in a compiled network or a Lightning module's `network`."""
     if name == OUTPUT:
         return network
-    modules = dict(network.named_modules(remove_duplicate=False))
-    for candidate in (name, f"network.{name}"):
+    if not isinstance(network, nn.Module):
+        raise TypeError(f"layer {name!r} needs an nn.Module; of a function only the output is seen")
+    modules = {
+        _uncompiled(key): module for key, module in network.named_modules(remove_duplicate=False)
+    }
+    for candidate in (_uncompiled(name), _uncompiled(f"network.{name}")):
         if candidate in modules:
             return modules[candidate]
     own = [key.removeprefix("network.") for key in modules if key.startswith("network.")]
@@ -101,8 +125,29 @@ def find_layer(network: nn.Module, name: str) -> nn.Module:
     raise ValueError(f"layer {name!r} is not in the network; the nearest names are {nearest}")
 
 
+def _uncompiled(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def call_network(network: Callable[..., Any], inputs: Any) -> Any:
+    """`network(**inputs)` if `inputs` is a dict of its arguments, else `network(inputs)`."""
+    if isinstance(inputs, Mapping) and _takes_keywords(network, inputs):
+        return network(**inputs)
+    return network(inputs)
+
+
+def _takes_keywords(network: Any, inputs: Mapping[Any, Any]) -> bool:
+    if hasattr(network, "main_input_name"):  # a Hugging Face model, also behind a wrapper
+        return True
+    network = getattr(network, "_orig_mod", network)
+    parameters = inspect.signature(getattr(network, "forward", network)).parameters
+    if len(parameters) == 1:
+        return next(iter(parameters.values())).kind is inspect.Parameter.VAR_KEYWORD
+    return next(iter(parameters), None) in inputs or inputs.keys() <= parameters.keys()
+
+
 def run_network(
-    network: nn.Module, inputs: Any, layer: Layers = None
+    network: Callable[..., Any], inputs: Any, layer: Layers = None
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Run `network` once; return its output and the named layers' features, each (n, d).
 
@@ -115,29 +160,62 @@ def run_network(
         {'1': (5, 8), 'output': (5, 1)}
     """
     names = layer_names(layer)
+    with capturing(network, names) as captured:
+        output = main_tensor(call_network(network, inputs))
+    return output, layer_features(names, captured, output)
+
+
+@contextmanager
+def capturing(network: Any, names: Sequence[str]) -> Iterator[dict[str, Tensor]]:
+    """A dict that takes the outputs of the named inner layers while the network runs."""
     captured: dict[str, Tensor] = {}
+    trains = torch.is_grad_enabled()
 
     def capture(name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
+        if trains and not torch.is_grad_enabled():
+            raise ValueError(
+                f"layer {name!r} runs without a gradient, so a penalty on it would train nothing: "
+                "it is under torch.no_grad(), or in a checkpoint that needs use_reentrant=False"
+            )
         # The copy survives a following in-place activation.
-        captured[name] = _main_tensor(output, f"layer {name!r}").clone()
+        captured[name] = main_tensor(output, f"layer {name!r}").clone()
 
-    with ExitStack() as hooks:
-        for name in names:
-            if name != OUTPUT:
-                module = find_layer(network, name)
-                hooks.enter_context(module.register_forward_hook(partial(capture, name)))
-        output = captured[OUTPUT] = _main_tensor(network(inputs), "the network")
-    if unused := [name for name in names if name not in captured]:
-        raise ValueError(f"layer {unused[0]!r} did not run in the network's forward pass")
-    return output, {name: captured[name].reshape(len(captured[name]), -1) for name in names}
+    inner = [name for name in names if name != OUTPUT]
+    with ExitStack() as stack:
+        for name in inner:
+            module = find_layer(network, name)
+            stack.enter_context(module.register_forward_hook(partial(capture, name)))
+        # A compiled graph ignores hooks added after it was traced, as evaluation's graph will be.
+        if inner and not trains and not torch.compiler.is_compiling() and _may_be_compiled():
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield captured
 
 
-def _main_tensor(output: Any, source: str) -> Tensor:
-    """Recurrent layers, Inception and transformers return their main result first."""
-    if isinstance(output, Mapping) and "logits" in output:
-        output = output["logits"]
+def _may_be_compiled() -> bool:
+    return "torch._dynamo" in sys.modules  # importing it takes seconds
+
+
+def layer_features(
+    names: Sequence[str], captured: Mapping[str, Tensor], output: Tensor
+) -> dict[str, Tensor]:
+    """The named layers' features, each (n, d), out of what `capturing` took and the output."""
+    found = {**captured, OUTPUT: output}
+    if unused := [name for name in names if name not in found]:
+        raise ValueError(
+            f"layer {unused[0]!r} did not run in the network's forward pass. If the network is "
+            "compiled and has trained without that layer being read, call torch.compiler.reset()"
+        )
+    return {name: found[name].reshape(len(found[name]), -1) for name in names}
+
+
+def main_tensor(output: Any, source: str = "the network") -> Tensor:
+    """The main result among several: recurrent layers and Inception return theirs first."""
+    if isinstance(output, Mapping):
+        output = next((output[key] for key in _MAIN_OUTPUTS if key in output), output)
     elif isinstance(output, tuple | list) and output:
         output = output[0]
+    if isinstance(output, np.ndarray):
+        output = torch.tensor(output)
     if not isinstance(output, Tensor):
         raise TypeError(f"{source} must return a tensor, got {_describe(output)}")
     return output
@@ -170,24 +248,53 @@ def concatenate(parts: Sequence[Any]) -> Any:
         categories = pd.DataFrame(first).select_dtypes("category")
         return pd.concat(map(pd.DataFrame, parts)).astype(dict.fromkeys(categories, "category"))
     if isinstance(first, Tensor):
+        if other := next((p.shape for p in parts if p.shape[1:] != first.shape[1:]), None):
+            raise ValueError(
+                f"rows of shape {tuple(first.shape[1:])} and {tuple(other[1:])} cannot be joined: "
+                "if a layer's width follows the number of tokens, take one after the pooling"
+            )
         return torch.cat(list(parts))
     if isinstance(first, np.ndarray):
         return np.concatenate(parts)
     return list(chain.from_iterable(parts))
 
 
-def pool(parts: Iterable[Any], limit: int | None = None) -> Any:
-    """Join the batches of all ranks, each giving its first `limit` rows; `None` if none has any.
+def pool(parts: Iterable[Any], limit: int | None = None, *, across_ranks: bool = False) -> Any:
+    """Join batches, and keep the first `limit` rows; `None` if there are none.
 
-    Every rank must call it, and all get the same rows.
+    With `across_ranks` every rank must call it, and all get the rows of all. Where no distributed
+    sampler gave a `limit`, ranks may have read the same rows, and these count once.
     """
     parts = list(parts)
-    shards = [_first_rows(concatenate(parts), limit) if parts else None]
-    if dist.is_available() and dist.is_initialized():
-        local, shards = shards[0], [None] * dist.get_world_size()
-        dist.all_gather_object(shards, local)
-    shards = [shard for shard in shards if shard is not None]
+    local = _first_rows(concatenate(parts), limit) if parts else None
+    if not across_ranks:
+        return local
+    shards = [shard for shard in gather(local) if shard is not None]
+    if limit is None:
+        shards[1:] = [shard for shard in shards[1:] if not _same_rows(shard, shards[0])]
     return concatenate(shards) if shards else None
+
+
+def gather(value: Any) -> list[Any]:
+    """Each rank's `value`, which may be anything that pickles."""
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _same_rows(one: Any, other: Any) -> bool:
+    """Whether each column holds the same values in any order, to half precision's rounding."""
+    if isinstance(one, Mapping):
+        return all(_same_rows(one[name], other[name]) for name in one)
+    if isinstance(one, Declared):
+        return _same_rows(one.data, other.data)
+    if one is None or len(one) != len(other):
+        return one is other
+    if isinstance(one, Tensor) and one.is_floating_point():
+        one, other = (column.nan_to_num().sort(dim=0).values for column in (one, other))
+        return bool((one - other).abs().max() <= torch.finfo(torch.bfloat16).eps * one.abs().max())
+    counts = [Counter(map(str, np.asarray(rows, dtype=object).tolist())) for rows in (one, other)]
+    return counts[0] == counts[1]
 
 
 def _first_rows(values: Any, count: int | None) -> Any:
@@ -201,7 +308,8 @@ def _first_rows(values: Any, count: int | None) -> Any:
 
 def unpadded_length(loader: Any) -> int | None:
     """How many of this rank's rows come before the repeats with which a sampler evens out ranks."""
-    sampler = getattr(loader, "sampler", None)
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    sampler = getattr(batch_sampler, "sampler", getattr(loader, "sampler", None))
     if not isinstance(sampler, torch.utils.data.DistributedSampler):
         return None
     return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]

@@ -1,9 +1,10 @@
 """Lightning modules that train with a penalty, and a callback that audits the result."""
 
 from circe_torch.lightning.callback import AuditCallback
+from circe_torch.lightning.casting import keep_labels_exact
+from circe_torch.lightning.labels import sample_labels
 from circe_torch.lightning.modules import DomainShiftModule, FairnessModule, PenalizedModule
-from circe_torch.lightning.precision import keep_labels_exact
-from circe_torch.lightning.sampling import sample_labels
+from circe_torch.lightning.streams import read_streams_ahead
 
 __all__ = [
     "AuditCallback",
@@ -11,5 +12,6 @@ __all__ = [
     "FairnessModule",
     "PenalizedModule",
     "keep_labels_exact",
+    "read_streams_ahead",
     "sample_labels",
 ]

@@ -4,8 +4,8 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from circe_torch.batches import Layers, find_layer, layer_names, pool, unpadded_length
-from circe_torch.lightning.loaders import name_loaders
+from circe_torch.batches import Layers, find_layer, layer_names
+from circe_torch.lightning.loaders import name_loaders, pool_rows
 from circe_torch.testing.audit import audit_rows, check_options, extract_rows
 from circe_torch.testing.result import IndependenceResult
 
@@ -79,7 +79,7 @@ class AuditCallback(Callback):
     def _audit(self, module: LightningModule, loaders: Any, prefix: str) -> IndependenceResult:
         parts, self._parts = self._parts, []
         _, loader = name_loaders(loaders, prefix)[0]
-        rows = pool(parts, unpadded_length(loader))
+        rows = pool_rows(module.trainer, loader, parts)
         # All ranks run the same seeded test, so bad input fails on each and none is left waiting.
         result = audit_rows(module, rows, layer=self.layer, **self.options)
         logs = {

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
@@ -16,25 +15,24 @@ from circe_torch.batches import (
     OUTPUT,
     Batch,
     Layers,
+    call_network,
     find_layer,
-    is_batch,
     layer_names,
-    pool,
     read_batch,
+    read_inputs,
     run_network,
     to_host,
-    unpadded_length,
 )
 from circe_torch.inputs import with_labels_in
-from circe_torch.lightning.loaders import name_loaders
-from circe_torch.lightning.precision import keep_labels_exact
-from circe_torch.lightning.randomness import get_random_state, set_random_state
-from circe_torch.lightning.sampling import sample_labels
+from circe_torch.lightning.casting import keep_labels_exact
+from circe_torch.lightning.checkpoints import keep_last_checkpoint
+from circe_torch.lightning.labels import sample_labels
+from circe_torch.lightning.loaders import name_loaders, pool_rows
+from circe_torch.lightning.randomness import RandomStates
+from circe_torch.lightning.streams import read_streams_ahead
 from circe_torch.lightning.tasks import TASKS, widen
 from circe_torch.losses import CIRCE, AutoWeight
 from circe_torch.losses.base import Penalty
-
-_RANDOM_STATES = "random_states"
 
 
 class PenalizedModule(LightningModule):
@@ -104,10 +102,10 @@ class PenalizedModule(LightningModule):
         self.penalty: Any = AutoWeight(CIRCE()) if penalty is None else penalty
         self.task = TASKS[task]
         self._evaluated: dict[int, list[dict[str, Any]]] = defaultdict(list)
-        self._restored_random_states: list[dict[str, Any]] = []
+        self._random_states = RandomStates()
 
     def forward(self, inputs: Any) -> Any:
-        return self.network(inputs)
+        return call_network(self.network, inputs)
 
     def given(self, target: Tensor) -> Any:
         """What the penalty is fitted on, and an audit conditions on, for this target."""
@@ -156,7 +154,9 @@ class PenalizedModule(LightningModule):
         """
         trainer = self.trainer
         ends = trainer.is_last_batch or trainer.global_step + 1 == trainer.max_steps
-        if ends or trainer._logger_connector.should_update_logs:
+        step = trainer.global_step // max(1, len(trainer.optimizers)) + 1
+        every = trainer.log_every_n_steps
+        if ends or trainer.should_stop or (every and step % every == 0):
             named = {f"train/{name}": value for name, value in values.items()}
             self.log_dict(named, prog_bar=prog_bar)
 
@@ -183,14 +183,18 @@ class PenalizedModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         keep_labels_exact(self.trainer)
+        keep_last_checkpoint(self.trainer)
+        read_streams_ahead(self.trainer)
 
     def on_train_start(self) -> None:
+        self._random_states.on_train_start(self.trainer)
         # By now a checkpoint is restored, and each rank's loader gives its own share of the rows.
         if self.hparams["weight"] and not getattr(self.penalty, "is_fitted", True):
-            labels = sample_labels(self.trainer, self.hparams["fit_rows"])
-            nuisance, target = move_data_to_device(labels, self.device)
+            # These are on the CPU, where the fit stays: an Apple GPU has no float64.
+            nuisance, target = sample_labels(self.trainer, self.hparams["fit_rows"])
             with isolate_rng():
                 self.penalty.fit(self.declare_nuisance(nuisance), given=self.given(target))
+            self.penalty.to(self.device)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         loss = self.training_loss(read_batch(batch))
@@ -205,13 +209,7 @@ class PenalizedModule(LightningModule):
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """The network's output, for whole batches or for inputs alone."""
-        if is_batch(batch):
-            batch = read_batch(batch).inputs
-        elif isinstance(batch, tuple | list):
-            batch = batch[0]
-        elif isinstance(batch, dict):
-            batch = batch.get("inputs", batch)
-        return run_network(self.network, batch)[0]
+        return run_network(self.network, read_inputs(batch))[0]
 
     def on_validation_epoch_end(self) -> None:
         self._log_metrics(self.trainer.val_dataloaders, "val")
@@ -232,7 +230,7 @@ class PenalizedModule(LightningModule):
 
     def _log_metrics(self, loaders: Any, stage: str) -> None:
         for index, (name, loader) in enumerate(name_loaders(loaders, stage)):
-            rows = pool(self._evaluated.pop(index, []), unpadded_length(loader))
+            rows = pool_rows(self.trainer, loader, self._evaluated.pop(index, []))
             if rows is None:
                 continue
             rows["nuisance"] = self.declare_nuisance(rows["nuisance"])
@@ -244,18 +242,14 @@ class PenalizedModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Weight averaging saves its copy of the module, which was made before the penalty's fit.
         checkpoint["state_dict"].update(self.penalty.state_dict(prefix="penalty."))
-        # Lightning saves no random state, so a resumed run would shuffle and drop out differently.
-        if "optimizer_states" in checkpoint:
-            checkpoint[_RANDOM_STATES] = pool([[get_random_state(self.device)]])
+        self._random_states.on_save_checkpoint(self.trainer, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._trainer is not None and self._trainer.state.fn == "fit":
-            self._restored_random_states = checkpoint.get(_RANDOM_STATES, [])
+        if self._trainer is not None:
+            self._random_states.on_load_checkpoint(self.trainer, checkpoint)
 
     def on_fit_start(self) -> None:
-        states, self._restored_random_states = self._restored_random_states, []
-        if len(states) == self.trainer.world_size:
-            set_random_state(states[self.global_rank], self.device)
+        self._random_states.on_fit_start(self.trainer)
 
 
 class DomainShiftModule(PenalizedModule):

@@ -1,7 +1,9 @@
 """Testing a trained model on the rows of a loader."""
 
 import inspect
+from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -26,7 +28,7 @@ from circe_torch.testing.result import IndependenceResult
 
 
 def audit(
-    model: nn.Module,
+    model: Callable[..., Any],
     loader: Iterable[Any],
     *,
     layer: Layers = None,
@@ -41,9 +43,11 @@ def audit(
     on its own device; its mode and the global random state are left as they were.
 
     Args:
-        model: A network, or a Lightning module that holds one.
-        loader: Gives batches `(inputs, target, nuisance)`, or dicts with those keys. A dict may
-            also hold `groups`, the person or place of each row, where these repeat.
+        model: A network, a Lightning module that holds one, or any function of a batch's inputs.
+            A dict of inputs goes by keyword to one that names its keys, as Hugging Face's do.
+        loader: Gives batches `(inputs, target, nuisance)`, or dicts with those keys, or dicts with
+            `labels` and `nuisance` beside the model's arguments. A dict may also hold `groups`,
+            the person or place of each row, where these repeat.
         layer: The name of a layer, or several, to test instead of the output.
         conditional: `False` tests plain independence. So does a module that was trained for it.
         method: The test; by default `split_kci` (Pogodin et al., arXiv 2402.13196).
@@ -60,7 +64,8 @@ def audit(
     if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
         raise TypeError("loader must give batches, but is a Dataset: wrap it in a DataLoader")
     check_options(method, **options)
-    with evaluating(model), torch.random.fork_rng(devices=[]):
+    mode = evaluating(model) if isinstance(model, nn.Module) else nullcontext()
+    with mode, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         parts = [extract_rows(model, batch, layer) for batch in loader]
     if not parts:
@@ -85,12 +90,14 @@ def check_options(
     inspect.signature(method).bind_partial(**options)
 
 
-def extract_rows(model: nn.Module, batch: Any, layer: Layers) -> dict[str, Any]:
+def extract_rows(model: Any, batch: Any, layer: Layers) -> dict[str, Any]:
     """One batch's `features`, `target`, `nuisance` and `groups`, on the host."""
     inputs, target, nuisance = read_batch(batch)
-    weights = chain(model.parameters(), model.buffers())
+    weights = chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
     weight = next((weight for weight in weights if weight.is_floating_point()), None)
     if weight is not None:
+        if isinstance(inputs, UserDict):  # a tokenizer's output, which tree_map would not enter
+            inputs = dict(inputs)
         inputs = tree_map_only(Tensor, lambda part: _like(weight, part), inputs)
     with torch.no_grad():
         features = torch.cat(list(run_network(model, inputs, layer)[1].values()), dim=1)
@@ -99,7 +106,7 @@ def extract_rows(model: nn.Module, batch: Any, layer: Layers) -> dict[str, Any]:
 
 
 def audit_rows(
-    model: nn.Module,
+    model: Any,
     rows: dict[str, Any],
     *,
     layer: Layers,
@@ -111,9 +118,9 @@ def audit_rows(
     given, nuisance = rows["target"] if conditional else None, rows["nuisance"]
     # This package's Lightning modules know how to read both, and whether the target counts.
     if conditional and callable(getattr(model, "given", None)):
-        given = model.given(given)  # type: ignore[operator]
+        given = model.given(given)
     if callable(getattr(model, "declare_nuisance", None)):
-        nuisance = model.declare_nuisance(nuisance)  # type: ignore[operator]
+        nuisance = model.declare_nuisance(nuisance)
     if given is not None:
         options["given"] = given
     if rows["groups"] is not None:

@@ -31,6 +31,13 @@ def train_and_test(devices, checkpoint, **options):
     }
 
 
+def audited_rows(**options):
+    loader, callback = shortcut_loader("binary", rows=101, shuffle=True), AuditCallback()
+    module = FairnessModule(network(), task="binary")
+    trainer(callbacks=callback, **options).test(module, loader, verbose=False)
+    return callback.result.n
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_two_processes_equal_one(tmp_path):
     environment = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parents[1])}
@@ -43,11 +50,18 @@ def test_two_processes_equal_one(tmp_path):
         assert outcome["penalty_weight"] == pytest.approx(single["penalty_weight"], rel=1e-3)
         assert outcome["metrics"] == pytest.approx(single["metrics"], abs=1e-3)
         assert outcome["audited_rows"] == 101  # the sampler pads to 102
+        assert outcome["unsharded_rows"] == [101] * (3 - rank)
     assert len(torch.load(tmp_path / "both.ckpt")["random_states"]) == 2
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     outcome = train_and_test(2, folder / "both.ckpt", strategy="ddp")
+    outcome["unsharded_rows"] = [
+        audited_rows(devices=2, strategy="ddp", use_distributed_sampler=False),
+        audited_rows(devices=1),
+    ]
+    if outcome["rank"] == 0:  # alone, as Lightning advises
+        outcome["unsharded_rows"].append(audited_rows(devices=1))
     torch.save(outcome, folder / f"{outcome['rank']}.pt")
     torch.distributed.barrier()

@@ -3,6 +3,7 @@
 import copy
 import random
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
@@ -13,6 +14,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, IterableDataset
 
 from circe_torch.batches import pool, read_batch, to_host, unpadded_length
+from circe_torch.lightning.streams import ReadAhead
 
 # Bounds the indices drawn from a sampler, which may be endless.
 _MAX_BATCHES = 200_000
@@ -24,7 +26,8 @@ def sample_labels(source: Trainer | Iterable[Any], rows: int = 20_000) -> tuple[
     `source` is a loader, or a trainer, whose training batches pass through its hooks as usual.
     Batches are picked at random among those that the loader's sampler would give, so a subset or
     a reweighting is respected, and only they are loaded. The global random state, and that of a
-    `DataLoader` and its sampler, are left as they were.
+    `DataLoader` and its sampler, are left as they were. A stream gives its first rows: see
+    `read_streams_ahead` for one that can be read only once.
 
     Example:
         >>> import torch
@@ -40,11 +43,15 @@ def sample_labels(source: Trainer | Iterable[Any], rows: int = 20_000) -> tuple[
             f"cannot fit the penalty from a {type(loader).__name__}: it takes one loader that can "
             "be read twice; call penalty.fit(nuisance, given=target) before training"
         )
-    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    if isinstance(source, Trainer):
+        ranks = source.world_size
+    else:
+        ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
     share = -(-rows // ranks)
     parts, count = [], 0
-    with isolate_rng():
-        for batch in _twin(loader, share) if isinstance(loader, DataLoader) else loader:
+    # Batches that are read ahead get trained on, so their random numbers must not come again.
+    with nullcontext() if isinstance(loader, ReadAhead) else isolate_rng():
+        for batch in _preview(loader, share):
             if isinstance(source, Trainer):
                 batch = _as_in_training(source, batch)
             _, target, nuisance = read_batch(batch)
@@ -52,7 +59,7 @@ def sample_labels(source: Trainer | Iterable[Any], rows: int = 20_000) -> tuple[
             count += len(next(iter(target.values())) if isinstance(target, Mapping) else target)
             if count >= share:
                 break
-    labels = pool(parts, unpadded_length(loader))
+    labels = pool(parts, unpadded_length(loader), across_ranks=ranks > 1)
     if labels is None:
         raise ValueError("cannot fit the penalty: the training loader gave no batches")
     return labels["nuisance"], labels["target"]
@@ -67,26 +74,23 @@ def _as_in_training(trainer: Trainer, batch: Any) -> Any:
     return trainer.strategy.batch_to_device(batch)
 
 
-def _twin(loader: DataLoader, rows: int) -> DataLoader:
-    """A loader of the same data with its own workers and generators, over enough random batches."""
-    dataset = loader.dataset
-    shared: dict[str, Any] = {
-        "collate_fn": loader.collate_fn,
-        "num_workers": loader.num_workers,
-        "worker_init_fn": loader.worker_init_fn,
-        "multiprocessing_context": loader.multiprocessing_context,
-    }
-    if isinstance(dataset, IterableDataset):
-        return DataLoader(dataset, batch_size=loader.batch_size, **shared)
-
-    collates = loader.batch_sampler is not None
-    sampler = loader.batch_sampler if collates else loader.sampler
-    sampler = copy.deepcopy(sampler, memo={id(dataset): dataset})
-    batches = list(islice(sampler, _MAX_BATCHES))  # type: ignore[arg-type]
-    if not collates:  # the dataset gives whole batches, of sizes that only loading reveals
-        random.Random(0).shuffle(batches)
-        return DataLoader(dataset, batch_size=None, sampler=batches, **shared)
-    needed = -(-rows * len(batches) // max(1, sum(map(len, batches))))
-    if needed < len(batches):
-        batches = random.Random(0).sample(batches, needed)
-    return DataLoader(dataset, batch_sampler=batches, **shared)
+def _preview(loader: Any, rows: int) -> Iterable[Any]:
+    """Batches like the loader's, which leave its own passes as they would have been."""
+    if isinstance(loader, ReadAhead):
+        return loader.preview()
+    if not isinstance(loader, DataLoader):
+        return loader
+    # A copy keeps what a subclass does to its batches. It gets its own workers and generator.
+    twin = copy.copy(loader)
+    vars(twin).update(persistent_workers=False, generator=None, pin_memory=False)
+    if not isinstance(loader.dataset, IterableDataset):
+        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        sampler = copy.deepcopy(getattr(loader, name), memo={id(loader.dataset): loader.dataset})
+        batches = list(islice(sampler, _MAX_BATCHES))
+        needed = len(batches)  # where the data set gives whole batches, only loading reveals sizes
+        if name == "batch_sampler":
+            needed = min(needed, -(-rows * needed // max(1, sum(map(len, batches)))))
+        if needed < len(batches) or name == "sampler":
+            batches = random.Random(0).sample(batches, needed)
+        vars(twin)[name] = batches
+    return twin
