@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from circe_torch.containers import Declared
+from circe_torch.inputs import Declared
 
 OUTPUT = "output"
 """The layer name that stands for what the network returns."""

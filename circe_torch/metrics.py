@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from circe_torch.inputs import Data, Variable, as_labels, as_numbers, class_codes, read
+from circe_torch.inputs import Data, Schema, Variable, as_labels, as_numbers, class_codes, read
 
 _MAX_INTERACTIONS = 256
 
@@ -134,7 +134,7 @@ def _confusions(decisions: Data, nuisance: Data, target: Data) -> Iterator[Tenso
     column = _column(predicted)
     _column(_read_beside(column, as_labels(target), "given"))
     # The same table must number the classes of both, whatever the columns are called.
-    truth = replace(predicted.schema, name="given", columns=("",)).encode(target).cpu()[:, 0]
+    truth = _unnamed(predicted.schema).encode(target).cpu()[:, 0]
     classes, (column, truth) = torch.stack([column, truth]).unique(return_inverse=True)
     for codes in group_codes(_read_beside(column, nuisance, "nuisance")):
         groups = codes.argsort().split(codes.bincount().tolist())
@@ -145,6 +145,10 @@ def _confusions(decisions: Data, nuisance: Data, target: Data) -> Iterator[Tenso
             for rows in groups
         ]
         yield torch.stack(counts).double().permute(2, 0, 1)[:4]
+
+
+def _unnamed(schema: Schema) -> Schema:
+    return Schema("given", (replace(schema.fields[0], name=""),))
 
 
 def _spread(rates: Tensor) -> Tensor:

@@ -44,16 +44,23 @@ def use(module, nuisance, given):
     return (value + torch.autograd.grad(value, features)[0].norm()).item()
 
 
+def fitted(name):
+    """A case's object, fitted and used once."""
+    make, nuisance, given = CASES[name]
+    module = make()
+    if not isinstance(module, SequentialTest):
+        module.fit(_head(nuisance), given=_head(given))
+    use(module, nuisance, given)
+    return module
+
+
 def write(folder):
     from lightning_setups import shortcut_loader, trainer
 
     folder.mkdir()
     states = {}
-    for name, (make, nuisance, given) in CASES.items():
-        module = make()
-        if not isinstance(module, SequentialTest):
-            module.fit(_head(nuisance), given=_head(given))
-        use(module, nuisance, given)
+    for name, (_, nuisance, given) in CASES.items():
+        module = fitted(name)
         states[name] = {"state": module.state_dict(), "next": use(module, nuisance, given)}
     torch.save(states, folder / "states.pt")
     runner = trainer()

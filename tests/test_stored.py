@@ -8,9 +8,9 @@ from lightning_setups import shortcut_loader, trainer
 from stored_cases import CASES, STORED, use
 from torch import nn
 
-from circe_torch import FairnessModule, state
+from circe_torch import FairnessModule
 
-every_version = pytest.mark.parametrize("version", range(1, state.FORMAT_VERSION + 1))
+every_version = pytest.mark.parametrize("version", [1])
 
 
 @every_version

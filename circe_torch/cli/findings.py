@@ -127,8 +127,7 @@ def read_columns(question: Question, role: str, names: list[str] | None = None) 
         frame = question.frame
         guessed = (names[j] for j in variable.schema.labels if j in variable.schema.guessed)
         numbers |= {name for name in guessed if frame[name].nunique() > 2}
-    labels = tuple(j for j in variable.schema.labels if names[j] not in numbers)
-    return replace(variable, schema=replace(variable.schema, labels=labels, guessed=()))
+    return variable.with_kinds({j: "number" for j, name in enumerate(names) if name in numbers})
 
 
 def _sequential(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from circe_torch.inputs import class_codes
+from circe_torch.inputs.kinds import distinct_rows
 from circe_torch.kernels.base import Kernel
 from circe_torch.kernels.standard import Delta
 from circe_torch.sampling import chunks, seeded, spread_rows
@@ -60,14 +60,6 @@ class FeatureMap:
         if self.cholesky is None:
             return coefficients
         return torch.linalg.solve_triangular(self.cholesky.T, coefficients, upper=True)
-
-
-def distinct_rows(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct rows in order of first appearance, and each row's number among them."""
-    codes = class_codes(values)
-    classes = values.new_empty(int(codes.max()) + 1, values.shape[1])
-    classes[codes] = values
-    return classes, codes
 
 
 def factorise(

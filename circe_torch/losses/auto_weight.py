@@ -1,9 +1,8 @@
 """A weight for a penalty that is found during training, from the training batches alone."""
 
-import copy
 import math
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -112,12 +111,6 @@ class AutoWeight(Fitted[Controller]):
         with torch.no_grad():
             self._advance(state, batch)
         return loss
-
-    def get_extra_state(self) -> dict[str, Any]:
-        return copy.deepcopy(super().get_extra_state())  # training changes the tensors in place
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        super().set_extra_state(copy.deepcopy(state))
 
     def _advance(self, state: Controller, batch: Measurement) -> None:
         """Update the state in place, which is what a CUDA graph can replay."""

@@ -132,22 +132,6 @@ class Penalty(Fitted[PenaltyFit], ABC):
     ) -> Measurement:
         """The measurement of a global batch of at least `MIN_ROWS` rows."""
 
-    def get_extra_state(self) -> dict[str, Any]:
-        settings = {name: getattr(self, name) for name in self._stored_settings}
-        own = {"penalty": type(self).__name__, "settings": self.pack(settings)}
-        return super().get_extra_state() | own
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        fitted = state["fitted"] is not None
-        if fitted and state["penalty"] not in (kind.__name__ for kind in type(self).__mro__):
-            raise ValueError(
-                f"this state is of a {state['penalty']}, but is being loaded into a "
-                f"{type(self).__name__}: pass the penalty that was trained with"
-            )
-        super().set_extra_state(state)
-        if fitted:
-            vars(self).update(self.unpack(state["settings"]))
-
     def _watch_batch_size(self, rows: int) -> None:
         """A short last batch is normal, but a run of them would leave the nuisance in."""
         self._small_batches = self._small_batches + 1 if rows < _USEFUL_ROWS else 0

@@ -161,8 +161,7 @@ def fit_linear_residuals(
     """Residuals of the nuisance's own columns, each of unit variance if ``scaled``."""
     columns = Columns.fit(nuisance, scaled)
     if nuisance.is_constant:  # one label, whose residual is zero
-        labelled = replace(nuisance.schema, labels=(0,))
-        columns = Columns.fit(Variable(nuisance.values, labelled), scaled)
+        columns = Columns.fit(nuisance.with_kinds({0: "label"}), scaled)
     mean = _regress(embedding, nuisance, given, columns, like.mean if like else None)
     leading = None
     if scaled and len(columns.numbers) + len(columns.labels) <= _WHITENED_RANK:

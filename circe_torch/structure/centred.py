@@ -1,11 +1,10 @@
 """The doubly centred distances Z of a table, and the products of them that the kernels need."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
-from circe_torch.inputs import Data, read, read_aligned
+from circe_torch.inputs import Data, read_aligned
 from circe_torch.structure.columns import Column, LabelColumn, NumberColumn
 from circe_torch.structure.dominance import distance_product_sums
 
@@ -36,10 +35,9 @@ class CentredDistances:
     """
 
     def __init__(self, table: Data, name: str = "table") -> None:
-        schema = read_aligned(2, **{name: table})[0].schema
         # A few recurring numbers still have an order, so only declared labels count as labels.
-        labels = tuple(j for j in schema.labels if j not in schema.guessed)
-        self.schema = replace(schema, labels=labels, fractional=())
+        self.schema = read_aligned(2, **{name: table})[0].schema.declared_only()
+        labels = self.schema.labels
         values = self.schema.encode(table).cpu().numpy()
         self.size = len(values)
         self.varying = np.flatnonzero((values != values[0]).any(0))
@@ -51,8 +49,7 @@ class CentredDistances:
 
     def prepare(self, table: Data) -> list[np.ndarray]:
         """Read new rows."""
-        read(table, self.schema.name)  # for its checks
-        values = self.schema.encode(table).cpu().numpy()
+        values = self.schema.read(table).values.cpu().numpy()
         return [c.prepare(values[:, j]) for c, j in zip(self.columns, self.varying, strict=True)]
 
     def row_means(self, rows: list[np.ndarray]) -> np.ndarray:

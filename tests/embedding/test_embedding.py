@@ -93,13 +93,6 @@ def test_a_users_kernel_comes_from_the_blank_module(normal):
         reloaded(fitted, ConditionalMeanEmbedding())
 
 
-def test_a_newer_format_is_refused():
-    state = ConditionalMeanEmbedding().state_dict()
-    state["_extra_state"]["version"] += 1
-    with pytest.raises(ValueError, match="upgrade circe_torch"):
-        ConditionalMeanEmbedding().load_state_dict(state)
-
-
 def test_misuse_is_named():
     with pytest.raises(NotFittedError, match=r"\.fit\("):
         ConditionalMeanEmbedding().residual([1.0], given=[1.0])

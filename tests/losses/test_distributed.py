@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from circe_torch import CIRCE, GCM, HSCIC, HSIC, KCI, AutoWeight
+from circe_torch.state.records import fields_of
 
 SPLITS = [(32, 32), (50, 14), (12, 0), (2, 1), (3, 3)]
 PENALTIES = [CIRCE, KCI, HSIC, HSCIC, GCM, lambda: AutoWeight(CIRCE())]
@@ -40,7 +41,7 @@ def gradients(rank=None, parallel=False):
                 )
                 value.backward()
                 results.append((value.detach(), network.weight.grad.clone()))
-    return results, penalty.state_dict()["_extra_state"]["fitted"]["items"]["dict"]
+    return results, fields_of(penalty.fitted())
 
 
 def work(rank, ranks, folder):

@@ -38,7 +38,6 @@ def test_state_survives_a_checkpoint_a_copy_and_a_pickle(make, case):
     file, blank = io.BytesIO(), make()
     torch.save(penalty.state_dict(), file)
     state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    assert state["_extra_state"]["version"] >= 1
     blank.load_state_dict(state)
     for twin in (blank, copy.deepcopy(penalty), pickle.loads(pickle.dumps(penalty))):
         assert twin.is_fitted

@@ -224,7 +224,7 @@ def test_ambiguous_integers_are_tested_as_labels_and_as_numbers(run):
     rng = np.random.default_rng(0)
     percent, hospital = rng.integers(0, 101, 200), rng.integers(101, 121, 200)
     by_percent = run(percent + 60 * rng.normal(size=200), percent)
-    assert (by_percent.columns["nuisance"], by_percent.rejected) == ("labels", True)
+    assert (by_percent.columns["nuisance"], by_percent.rejected) == ("labels or numbers", True)
     by_hospital = run(hospital % 2 * 2 + rng.normal(size=200), hospital)
     assert (by_hospital.columns["nuisance"], by_hospital.rejected) == ("numbers", True)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from circe_torch.checks import check_alpha
 from circe_torch.inputs import Data, Schema, Variable
+from circe_torch.inputs.containers import require_same_order
 from circe_torch.kernels import Kernel, fit_kernel
 from circe_torch.state import Fitted, record
 from circe_torch.testing.result import IndependenceResult, describe_variables
@@ -183,13 +184,9 @@ class SequentialTest(Fitted[Stream]):
         """Draw the wealth against the rows seen."""
         return self._ledger.plot(self.alpha)
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        previous = self._fitted
-        super().set_extra_state(state)
-        saved = self.fitted().settings if self.is_fitted else {}
-        changed = {key: value for key, value in saved.items() if value != self._settings()[key]}
-        if changed:
-            self.store(previous)
+    def _check_loaded(self, fitted: Stream) -> None:
+        own = self._settings()
+        if changed := {key: value for key, value in fitted.settings.items() if value != own[key]}:
             raise ValueError(f"this state was saved by a test with {changed}: construct the same")
 
     def extra_repr(self) -> str:
@@ -219,9 +216,10 @@ class SequentialTest(Fitted[Stream]):
             with_guessed_labels(own, schema).schema
             for own, schema in zip(rows, schemas, strict=False)
         ]
-        return [*seen, replace(schemas[2], labels=tuple(range(schemas[2].width)))]
+        return [*seen, schemas[2].with_kinds(dict.fromkeys(range(schemas[2].width), "label"))]
 
     def _read(self, features: Data, nuisance: Data, given: Data) -> tuple[Variable, ...]:
+        require_same_order({"features": features, "nuisance": nuisance, "given": given})
         known = self.fitted().schemas if self.is_fitted else (None, None, None)
         x, y = read_more(features, "features", known[0]), read_more(nuisance, "nuisance", known[1])
         empty = given is None or getattr(given, "shape", ())[1:] == (0,)

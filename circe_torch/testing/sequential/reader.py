@@ -5,33 +5,21 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from circe_torch.inputs import Data, Schema, Variable, read
+from circe_torch.inputs import Data, Schema, Variable
 
 
 def read_more(data: Data, name: str, schema: Schema | None) -> Variable:
     """Read and check further rows. The schema that comes back knows any new text labels."""
     if np.isscalar(data) or getattr(data, "ndim", None) == 0:
         data = data[None] if isinstance(data, Tensor) else np.asarray(data)[None]
-    if schema is None:
-        first = Schema.infer(data, name)
-        declared = tuple(j for j in first.labels if j not in first.guessed)
-        schema = replace(first, labels=declared, fractional=())
-    elif schema.tables:
-        seen = Schema.infer(data, name).tables
-        tables = {
-            j: tuple(dict.fromkeys(old + seen.get(j, ()))) for j, old in schema.tables.items()
-        }
-        schema = replace(schema, tables=tables)
-    values = schema.encode(data)
-    if not values.isfinite().all():
-        read(data, name)  # raises, naming the place
-    return Variable(values, schema)
+    return (schema or Schema.infer(data, name).declared_only()).read(data)
 
 
 def with_guessed_labels(values: Tensor, schema: Schema) -> Variable:
-    """Past rows, with the undeclared columns that look like labels there marked as labels."""
-    guesses = set(Schema.infer(values, schema.name).labels).intersection(schema.guessed)
-    return Variable(values, replace(schema, labels=tuple(sorted(guesses.union(schema.labels)))))
+    """Past rows, with the kinds of the undeclared columns decided from them."""
+    pairs = zip(schema.fields, Schema.infer(values, schema.name).fields, strict=True)
+    fields = (replace(seen, name=own.name) if own.guessed else own for own, seen in pairs)
+    return Variable(values, Schema(schema.name, tuple(fields)))
 
 
 def rows_by_class(given: Variable) -> dict[tuple[float, ...], list[int]]:

@@ -1,0 +1,140 @@
+"""Decide, once and from its values alone, whether a column holds labels, numbers or either."""
+
+import torch
+from torch import Tensor
+
+from circe_torch.inputs.containers import Column, Kind, Parsed
+from circe_torch.state import record
+
+FEW_VALUES = 10
+"""A numeric column that repeats at most this many values holds labels."""
+
+MAX_CODES = 1000
+"""More distinct whole numbers than this are amounts, unless they count up like class indices."""
+
+WIDE = 16
+"""An array with more columns than this is a representation or an image: all numbers."""
+
+_HEAD_ROWS = 256  # enough to dismiss a column of measurements without sorting it
+_EXACT_INTEGERS = 2**53  # float64 holds every integer below this
+
+
+@record
+class Field:
+    """How one column is read.
+
+    Attributes:
+        name: Empty if the data has no names.
+        guessed: Whether the kind was decided from the values, and not by a declaration or a type.
+        counts_up: Whether a column of either kind looks like class indices. Code that can use
+            only one reading then takes it for labels.
+        table: The labels of a column of text, in order of first appearance. They are coded by
+            their position in it.
+        fractional: Whether labels have values such as 0.1, which differ between dtypes.
+    """
+
+    name: str
+    kind: Kind
+    guessed: bool = False
+    counts_up: bool = False
+    table: tuple[str, ...] | None = None
+    fractional: bool = False
+
+    @property
+    def is_label(self) -> bool:
+        return self.kind == "label" or self.counts_up
+
+
+def infer_fields(parsed: Parsed) -> tuple[Field, ...]:
+    """A field for each column of data that has no missing value."""
+    wide = len(parsed.columns) > WIDE and not any(parsed.names)
+    measurement = Field("", "number", guessed=True)
+    return tuple(
+        measurement if wide and column.kind is None else _infer(column, parsed.numbers[:, j])
+        for j, column in enumerate(parsed.columns)
+    )
+
+
+def labels_of(column: Column, numbers: Tensor) -> list[str | None] | None:
+    """A column of text, or of integers that serve as text; None if it holds other numbers."""
+    if column.text is not None:
+        return column.text
+    missing = numbers.isnan().tolist()
+    if column.integers is None:
+        return [None] * len(missing) if all(missing) else None
+    pairs = zip(column.integers.tolist(), missing, strict=True)
+    return [None if unknown else str(integer) for integer, unknown in pairs]
+
+
+def varying_columns(values: Tensor) -> Tensor:
+    """A (d,) mask of the columns of (n, d) ``values`` that are not constant."""
+    return (values != values[:1]).any(0)
+
+
+def class_codes(values: Tensor) -> Tensor:
+    """Number the distinct rows 0, 1, ... by first appearance, so that names do not matter."""
+    positions = torch.arange(len(values), device=values.device)
+    codes = torch.zeros_like(positions)
+    for column in values.T:
+        distinct, within = column.unique(return_inverse=True)
+        codes = (codes * len(distinct) + within).unique(return_inverse=True)[1]
+    first = torch.full_like(positions, len(values)).scatter_reduce(0, codes, positions, "amin")
+    return first[codes].unique(return_inverse=True)[1]
+
+
+def distinct_rows(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct rows in order of first appearance, and each row's number among them."""
+    codes = class_codes(values)
+    classes = values.new_empty(int(codes.max()) + 1, values.shape[1])
+    classes[codes] = values
+    return classes, codes
+
+
+def _infer(column: Column, numbers: Tensor) -> Field:
+    if column.kind == "number":
+        return Field(column.name, "number")
+    huge = column.integers is not None and numbers.abs().max() >= _EXACT_INTEGERS
+    if column.text is not None or huge:
+        table = tuple(dict.fromkeys(filter(_is_known, labels_of(column, numbers) or ())))
+        # Huge integers that recur are identifiers. Others may be times, in nanoseconds.
+        if column.kind == "label" or 2 * len(table) <= len(numbers):
+            return Field(column.name, "label", table=table)
+    kind = column.kind or _guess(numbers)
+    return Field(
+        column.name,
+        kind,
+        guessed=column.kind is None,
+        counts_up=kind == "either" and _counts_up(numbers),
+        fractional=kind == "label" and bool(numbers.frac().any()),
+    )
+
+
+def _is_known(label: str | None) -> bool:
+    return label is not None
+
+
+def _guess(numbers: Tensor) -> Kind:
+    """Labels are a few recurring values. Many recurring whole numbers may be codes or amounts."""
+    head = numbers[:_HEAD_ROWS]
+    if head.frac().any() and len(head.unique()) > FEW_VALUES:
+        return "number"
+    distinct, counts = numbers.unique(return_counts=True)
+    if len(distinct) == 2:
+        return "label"
+    if len(distinct) == 1 or len(distinct) > 0.9 * len(numbers):  # hardly any value recurs
+        return "number"
+    whole = not distinct.frac().any()
+    if len(distinct) <= FEW_VALUES:
+        # A rarely active unit has few values too, but only its zero recurs.
+        return "label" if whole or counts.median() > 1 else "number"
+    recur = len(distinct) <= min(len(numbers) / 2, MAX_CODES)
+    return "either" if whole and (recur or _counts_up(numbers)) else "number"
+
+
+def _counts_up(numbers: Tensor) -> bool:
+    """Class indices start near 0 and use most values. Ages and counts thin out at the top."""
+    distinct = numbers.unique()
+    lowest, highest = distinct[0].item(), distinct[-1].item()
+    starts_low = 0 <= lowest <= 1 + highest / 200  # a sample may miss the first of many classes
+    top_fifth = (numbers > 0.8 * highest).sum().item() / len(numbers)
+    return starts_low and highest < 4 * len(distinct) and top_fifth >= 0.06

@@ -1,0 +1,60 @@
+"""The one migration: from format 1, which stored a nested dict by class and field name."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from circe_torch.state.records import RECORDS
+from circe_torch.state.storage import user_object
+
+
+def _schema(
+    name: str,
+    columns: tuple[str, ...],
+    labels: tuple[int, ...],
+    tables: dict[int, tuple[str, ...]],
+    fractional: tuple[int, ...],
+    guessed: tuple[int, ...],
+) -> Any:
+    fields = (
+        RECORDS["field"](
+            column,
+            "label" if j in labels else "number",
+            guessed=j in guessed,
+            table=tables.get(j),
+            fractional=j in fractional,
+        )
+        for j, column in enumerate(columns)
+    )
+    return RECORDS["schema"](name, tuple(fields))
+
+
+UPGRADES: dict[str, Callable[..., Any]] = {"Schema": _schema}
+"""For each class that has changed since: a function from its old fields to today's value."""
+
+
+def from_format_1(state: dict[str, Any], user_objects: Sequence[object]) -> dict[str, Any]:
+    """The tree that `from_bytes` would give, had this state been stored today."""
+
+    def unpack(value: Any) -> Any:
+        match value:
+            case Tensor():
+                return value.clone()  # training changes some in place
+            case list() | tuple():
+                return type(value)(map(unpack, value))
+            case {"dict": items}:
+                return {key: unpack(item) for key, item in items.items()}
+            case {"record": name, "items": fields}:
+                snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+                return (UPGRADES.get(name) or RECORDS[snake_case])(**unpack(fields))
+            case {"user_object": position, "type": kind}:
+                return user_object(user_objects, position, kind)
+        return value
+
+    return {
+        "module": state.get("penalty"),
+        "settings": unpack(state.get("settings", {"dict": {}})),
+        "fitted": unpack(state["fitted"]),
+    }
