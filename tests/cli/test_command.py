@@ -154,7 +154,7 @@ def test_the_reading_of_a_column_can_be_overridden(result_of):
     line = "--features fair --nuisance age --given outcome --test gcm"
     assert result_of(line)["columns"] == {
         "features": "numbers",
-        "nuisance": "numbers",
+        "nuisance": "numbers or labels",
         "given": "labels",
     }
     swapped = result_of(f"{line} --labels age --numbers outcome")["columns"]

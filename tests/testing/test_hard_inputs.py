@@ -226,7 +226,7 @@ def test_ambiguous_integers_are_tested_as_labels_and_as_numbers(run):
     by_percent = run(percent + 60 * rng.normal(size=200), percent)
     assert (by_percent.columns["nuisance"], by_percent.rejected) == ("labels or numbers", True)
     by_hospital = run(hospital % 2 * 2 + rng.normal(size=200), hospital)
-    assert (by_hospital.columns["nuisance"], by_hospital.rejected) == ("numbers", True)
+    assert (by_hospital.columns["nuisance"], by_hospital.rejected) == ("numbers or labels", True)
 
 
 def test_a_test_that_cannot_reject_says_so():
