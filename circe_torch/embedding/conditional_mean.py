@@ -1,36 +1,18 @@
 """The conditional mean embedding: what the conditioning variable predicts of another."""
 
-import math
-import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
-from circe_torch.embedding.design import Design
-from circe_torch.embedding.estimators import RegressorMean, SampledMean, Sampler
-from circe_torch.embedding.ridge import (
-    Choice,
-    ClassMeans,
-    KernelRidge,
-    Outputs,
-    fit_class_means,
-    fit_ridge,
-    has_classes,
-    leave_one_out,
-)
-from circe_torch.embedding.tuning import tune, tuning_rows
-from circe_torch.inputs import Data, Schema, Variable, read_aligned
-from circe_torch.kernels import Delta, FeatureMap, Kernel, Stationary, fit_kernel
+from circe_torch.embedding.estimators import Sampler
+from circe_torch.embedding.regression import DEFAULT_RANK, EXPLICIT_RANK, Regression, Regressor
+from circe_torch.embedding.ridge import Outputs
+from circe_torch.inputs import Data, Schema, Variable, read_aligned, read_like
+from circe_torch.inputs.containers import require_same_order
+from circe_torch.kernels import FeatureMap, Kernel, fit_kernel
 from circe_torch.precision import full_precision
-from circe_torch.sampling import subsample
 from circe_torch.state import Fitted, record
-
-RIDGES = (1e-4, 1e-3, 1e-2, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
-SEARCH_ROWS = 10_000
-DEFAULT_RANK = 256
-EXPLICIT_RANK = 1536
 
 
 @record
@@ -40,11 +22,12 @@ class Embedding:
     schema: Schema
     given_schema: Schema
     feature_map: FeatureMap
-    mean: Callable[[Tensor], Tensor]
+    mean: Regression
     leave_one_out_error: float | None
 
     def encode(self, values: Data, given: Data) -> tuple[Tensor, Tensor]:
         """Both variables as matrices on the embedding's device."""
+        require_same_order({self.schema.name: values, "given": given})
         b = self.schema.encode(values)
         c = self.given_schema.encode(given, len(b))
         if len(b) != len(c):
@@ -71,6 +54,7 @@ class ConditionalMeanEmbedding(Fitted[Embedding]):
             draw of the values for each row.
 
     Example:
+        >>> import torch
         >>> c = torch.linspace(-2, 2, 200)
         >>> embedding = ConditionalMeanEmbedding().fit(c.sin(), given=c)
         >>> bool(embedding.residual(c.sin(), given=c).abs().max() < 0.01)
@@ -88,15 +72,7 @@ class ConditionalMeanEmbedding(Fitted[Embedding]):
         sampler: Sampler | None = None,
     ) -> None:
         super().__init__()
-        ridges = [ridge] if isinstance(ridge, numbers.Real) else RIDGES if ridge is None else ridge
-        self._ridges = tuple(map(float, ridges))  # type: ignore[arg-type]
-        if not self._ridges or not all(0 < value < math.inf for value in self._ridges):
-            raise ValueError(f"ridge must be positive, got {ridge}")
-        if max_rank is not None and max_rank < 1:
-            raise ValueError(f"max_rank must be at least 1, got {max_rank}")
-        ridge_regression = given_kernel is not None or ridge is not None
-        if ridge_regression + (regressor is not None) + (sampler is not None) > 1:
-            raise ValueError("pass only one of regressor, sampler, and given_kernel or ridge")
+        self._regressor = Regressor(given_kernel, ridge, max_rank, regressor, sampler)
         self.kernel = kernel
         self.given_kernel = (
             list(given_kernel) if isinstance(given_kernel, Sequence) else given_kernel
@@ -110,10 +86,7 @@ class ConditionalMeanEmbedding(Fitted[Embedding]):
     def fit(self, values: Data, *, given: Data = None, name: str = "values") -> Self:
         """Fit on (n, ...) ``values`` and ``given``. Error messages call the values ``name``."""
         b, c = read_aligned(2, **{name: values, "given": given})
-        feature_map = self.fit_feature_map(b)
-        mean, error = self.regress(b, c, feature_map)
-        self.store(Embedding(b.schema, c.schema, feature_map, mean, error))
-        return self
+        return self._fit(b, c, None)
 
     @full_precision()
     def refit(self, values: Data, *, given: Data = None) -> Self:
@@ -122,13 +95,8 @@ class ConditionalMeanEmbedding(Fitted[Embedding]):
         For a kernel on learned features, which drift as the network trains.
         """
         old = self.fitted()
-        encoded = old.encode(values, given)
-        b, c = read_aligned(2, **{old.schema.name: encoded[0], "given": encoded[1]})
-        b, c = Variable(b.values, old.schema), Variable(c.values, old.given_schema)
-        feature_map = self.fit_feature_map(b)
-        mean, error = self.regress(b, c, feature_map, like=old.mean)
-        self.store(Embedding(b.schema, c.schema, feature_map, mean, error))
-        return self
+        b, c = read_like((old.schema, old.given_schema), values, given, 2)
+        return self._fit(b, c, self.fitted(b.values.device).mean)
 
     def forward(self, given: Data) -> Tensor:
         """μ(c): the (n, rank) predicted features."""
@@ -157,12 +125,12 @@ class ConditionalMeanEmbedding(Fitted[Embedding]):
     @property
     def given_kernel_(self) -> Kernel | None:
         """The regression's fitted kernel; None with a regressor or a sampler."""
-        return getattr(self.fitted().mean, "kernel", None)
+        return self.fitted().mean.kernel
 
     @property
     def ridge_(self) -> float | None:
         """The chosen ridge; 0 for class means."""
-        return getattr(self.fitted().mean, "ridge", None)
+        return self.fitted().mean.ridge
 
     @property
     def rank_(self) -> int:
@@ -180,63 +148,22 @@ class ConditionalMeanEmbedding(Fitted[Embedding]):
         return FeatureMap.fit(
             fit_kernel(self.kernel, values),
             values.values,
-            max_rank=self._rank_limit(explicit),
+            max_rank=self.max_rank or (EXPLICIT_RANK if explicit else DEFAULT_RANK),
             tolerance=None if explicit else 1e-5,
         )
 
     def regress(
-        self, values: Variable, given: Variable, outputs: Outputs, like: object = None
-    ) -> tuple[Callable[[Tensor], Tensor], float | None]:
-        """The regression of ``outputs(values)`` on ``given``, and its leave-one-out error.
+        self, values: Variable, given: Variable, outputs: Outputs, like: Any = None
+    ) -> tuple[Regression, float | None]:
+        """`Regressor.fit` with this embedding's settings, and its leave-one-out error."""
+        mean = self._regressor.fit(values, given, outputs, like)
+        return mean, mean.leave_one_out_error
 
-        ``like`` is an earlier regression whose kernel and ridge are reused.
-        """
-        b, c = values.values, given.values
-        if self.sampler is not None:
-            return SampledMean(self.sampler, values.schema, outputs), None
-        if isinstance(like, ClassMeans) or self._takes_class_means(given):
-            return fit_class_means(c, b, outputs), None
-        if self.regressor is not None:
-            return RegressorMean(self.regressor, given, outputs(b)), None
-        sample = outputs(subsample(b, SEARCH_ROWS))
-        # A kernel that the user sets gives the papers' estimator, which has no intercept.
-        offset = sample.mean(0) if self.given_kernel is None else torch.zeros_like(sample[0])
-        if isinstance(like, KernelRidge):
-            basis = FeatureMap.fit(like.kernel, like.pivots, max_rank=len(like.pivots), tolerance=0)
-            return fit_ridge(basis, like.ridge, c, b, outputs, offset), None
-        error, ridge, basis = self._search(given, sample - offset)
-        return fit_ridge(basis, ridge, c, b, outputs, offset), error
-
-    def _takes_class_means(self, given: Variable) -> bool:
-        if not given.schema.width:
-            return True
-        if self.ridge is not None or self.regressor is not None:
-            return False
-        return isinstance(self.given_kernel, Delta) or (
-            self.given_kernel is None and has_classes(given)
-        )
-
-    def _search(self, given: Variable, outputs: Tensor) -> Choice:
-        c = subsample(given.values, SEARCH_ROWS)
-        limit, tolerance = self._rank_limit(self.given_kernel is not None), None
-        kernels: list[Kernel]
-        if self.given_kernel is None:
-            tuned = tune(Design.fit(given), c, outputs, min(tuning_rows(len(c)), 400))
-            kernels = [tuned, tuned.stretched(0.5)]
-            limit, tolerance = limit + tuned.design.classes, 1 / len(c)
-        elif isinstance(self.given_kernel, list):
-            kernels = [fit_kernel(kernel, given) for kernel in self.given_kernel]
-        else:
-            kernels = [fitted := fit_kernel(self.given_kernel, given)]
-            if isinstance(fitted, Stationary) and fitted.centre is not None:
-                kernels += [fitted.stretched(factor) for factor in (2, 0.5, 0.25)]
-        if not kernels:
-            raise ValueError("given_kernel is an empty list")
-        choices = (leave_one_out(k, self._ridges, c, outputs, limit, tolerance) for k in kernels)
-        return min((choice for row in choices for choice in row), key=lambda choice: choice.error)
-
-    def _rank_limit(self, explicit: bool) -> int:
-        return self.max_rank or (EXPLICIT_RANK if explicit else DEFAULT_RANK)
+    def _fit(self, values: Variable, given: Variable, like: Regression | None) -> Self:
+        feature_map = self.fit_feature_map(values)
+        mean, error = self.regress(values, given, feature_map, like)
+        self.store(Embedding(values.schema, given.schema, feature_map, mean, error))
+        return self
 
     def _fitted_beside(self, values: Data) -> Embedding:
         return self.fitted(values.device if isinstance(values, Tensor) else None)

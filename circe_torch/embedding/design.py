@@ -9,7 +9,7 @@ from torch import Tensor
 
 from circe_torch.embedding.indices import find_indices, find_steps
 from circe_torch.inputs import Variable, possible_codes, varying_columns
-from circe_torch.kernels.scales import QUANTILE_ROWS, centre_and_scale, tame
+from circe_torch.inputs.scales import QUANTILE_ROWS, centre_and_scale, tame
 from circe_torch.sampling import subsample
 from circe_torch.state import record
 

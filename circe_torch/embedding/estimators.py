@@ -9,12 +9,21 @@ import torch
 from torch import Tensor
 
 from circe_torch.embedding.ridge import Outputs
-from circe_torch.inputs import Data, Schema, Variable
+from circe_torch.inputs import Data, Encoder, Schema, Variable
 
 Sampler = Callable[[Tensor], Data]
 """Takes (n, d) rows of ``given`` and draws one value of the other variable for each."""
 
 SAMPLER_DRAWS = 50
+
+
+def seeded_clone(estimator: Any, seed: int) -> Any:
+    """An unfitted copy of a scikit-learn estimator, with every unset ``random_state`` set."""
+    from sklearn.base import clone
+
+    settings = estimator.get_params()
+    unset = [name for name in settings if name.endswith("random_state") and settings[name] is None]
+    return clone(estimator).set_params(**dict.fromkeys(unset, seed % 2**32))
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,8 @@ class SampledMean:
     sampler: Sampler
     schema: Schema
     outputs: Outputs
+
+    kernel = ridge = leave_one_out_error = None
 
     def __call__(self, given: Tensor) -> Tensor:
         total = self._draw(given)
@@ -41,30 +52,25 @@ class SampledMean:
 class RegressorMean:
     """A copy of a scikit-learn regressor, fitted from ``given`` to the outputs."""
 
-    def __init__(self, regressor: Any, given: Variable, outputs: Tensor) -> None:
-        from sklearn.base import clone
-        from sklearn.compose import ColumnTransformer
-        from sklearn.multioutput import MultiOutputRegressor
-        from sklearn.pipeline import make_pipeline
-        from sklearn.preprocessing import OneHotEncoder
+    kernel = ridge = leave_one_out_error = None
 
-        regressor = clone(regressor)
-        unseeded = {
-            name: 0
-            for name, value in regressor.get_params().items()
-            if name.endswith("random_state") and value is None
-        }
-        regressor.set_params(**unseeded)
+    def __init__(self, regressor: Any, given: Variable, outputs: Tensor) -> None:
+        from sklearn.multioutput import MultiOutputRegressor
+
+        regressor = seeded_clone(regressor, 0)
         targets = outputs.cpu().numpy()
         if not regressor.__sklearn_tags__().target_tags.multi_output:
             regressor = MultiOutputRegressor(regressor)
         elif targets.shape[1] == 1:
             targets = targets[:, 0]
-        one_hot = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
-        labels = [("labels", one_hot, list(given.schema.labels))]
-        self.pipeline = make_pipeline(ColumnTransformer(labels, remainder="passthrough"), regressor)
-        self.pipeline.fit(given.values.cpu().numpy(), targets)
+        self.encoder = Encoder.fit(given.read_one_way())
+        self.regressor = regressor.fit(self._inputs(given.values), targets)
 
     def __call__(self, given: Tensor) -> Tensor:
-        predicted = np.reshape(self.pipeline.predict(given.cpu().numpy()), (len(given), -1))
+        predicted = np.reshape(self.regressor.predict(self._inputs(given)), (len(given), -1))
         return torch.from_numpy(predicted).to(given)
+
+    def _inputs(self, given: Tensor) -> np.ndarray:
+        """Indicators of the labels, then the numbers as the user wrote them."""
+        parts = self.encoder.indicators(given), given[:, self.encoder.number_columns]
+        return torch.cat(parts, 1).cpu().numpy() if self.encoder.width else given.cpu().numpy()

@@ -1,6 +1,5 @@
 """The default kernel of the regression on the conditioning variable."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,8 +9,11 @@ from torch import Tensor
 from circe_torch.embedding.design import Coordinates, Design
 from circe_torch.inputs import class_codes
 from circe_torch.kernels import Kernel
-from circe_torch.kernels.standard import LOWEST_EXPONENT, format_numbers
+from circe_torch.kernels.grams import gaussian_gram
+from circe_torch.kernels.standard import format_numbers
 from circe_torch.state import record
+
+_NEGLIGIBLE = 2.0**-40  # anything smaller would make slow denormals
 
 
 @record
@@ -103,13 +105,10 @@ def rough_gram(gaussian: Tensor) -> Tensor:
 
 def _gaussian(u: Coordinates, v: Coordinates, precisions: Tensor) -> Tensor:
     columns = u.smooth.shape[1]
-    precisions = precisions.to(u.smooth) / math.log(2)  # for exp2, which is faster than exp
+    precisions = precisions.to(u.smooth)
     stretch = precisions[:columns].sqrt()
-    x, y = u.smooth * stretch, v.smooth * stretch
-    # −‖x − y‖²/2 as one matrix product: every extra pass over the result would cost as much.
-    left = torch.cat([x, x.square().sum(1, keepdim=True) / -2, x.new_ones(len(x), 1)], 1)
-    right = torch.cat([y, y.new_ones(len(y), 1), y.square().sum(1, keepdim=True) / -2], 1)
-    exponent = left @ right.T
+    gram = gaussian_gram(u.smooth * stretch, None if v is u else v.smooth * stretch)
     for column, precision in enumerate(precisions[columns:]):
-        exponent -= precision * (u.labels[:, column, None] != v.labels[:, column])
-    return exponent.clamp_(LOWEST_EXPONENT, 0).exp2_()
+        differ = u.labels[:, column, None] != v.labels[:, column]
+        gram = torch.where(differ, gram * (-precision).exp(), gram).clamp_min_(_NEGLIGIBLE)
+    return gram

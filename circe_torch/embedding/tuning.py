@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 
 from circe_torch.embedding.design import Coordinates, Design
 from circe_torch.embedding.regression_kernel import RegressionKernel, rough_gram
-from circe_torch.kernels.scales import principal_axes
+from circe_torch.kernels.spectrum import principal_axes
 from circe_torch.precision import fastest_float
 from circe_torch.sampling import subsample
 

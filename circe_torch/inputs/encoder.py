@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from circe_torch.inputs.kinds import distinct_rows, varying_columns
+from circe_torch.inputs.kinds import class_positions, distinct_rows, varying_columns
 from circe_torch.inputs.scales import centre_and_scale, tame
 from circe_torch.inputs.schema import Variable
 from circe_torch.sampling import fixed_normals
@@ -15,13 +15,11 @@ class RandomCodes:
     """For a column of very many labels: unit vectors of random signs, as good as orthogonal."""
 
     column: int
-    labels: Tensor  # (k,) sorted
-    codes: Tensor  # (k, width)
+    labels: Tensor  # (k, 1)
+    codes: Tensor  # (k + 1, width), ending in zeros for labels that were never seen
 
     def __call__(self, values: Tensor) -> Tensor:
-        column = values[:, self.column].contiguous()
-        nearest = torch.searchsorted(self.labels, column).clamp_max(len(self.labels) - 1)
-        return self.codes[nearest] * (self.labels[nearest] == column)[:, None]
+        return self.codes[class_positions(values[:, self.column, None], self.labels)]
 
 
 @record
@@ -70,9 +68,9 @@ class Encoder:
         for j in (j for j in varying if fields[j].kind != "number" and max_indicators != 0):
             classes = distinct_rows(values[:, j, None])[0][:, 0]
             if max_indicators is not None and len(classes) > max_indicators:
-                signs = fixed_normals(len(classes), max_indicators, values).sign()
-                ordered, order = classes.sort()
-                random_codes.append(RandomCodes(j, ordered, signs[order] / max_indicators**0.5))
+                codes = fixed_normals(len(classes) + 1, max_indicators, values).sign()
+                codes[-1] = 0
+                random_codes.append(RandomCodes(j, classes[:, None], codes / max_indicators**0.5))
             else:
                 labels.append(classes[1:] if drop_binary and len(classes) == 2 else classes)
                 columns += [j] * len(labels[-1])

@@ -16,6 +16,7 @@ WIDE = 16
 """An array with more columns than this is a representation or an image: all numbers."""
 
 _HEAD_ROWS = 256  # enough to dismiss a column of measurements without sorting it
+_FEW_CLASSES = 16  # comparing with each is faster than a binary search
 _EXACT_INTEGERS = 2**53  # float64 holds every integer below this
 
 
@@ -88,6 +89,27 @@ def distinct_rows(values: Tensor) -> tuple[Tensor, Tensor]:
     classes = values.new_empty(int(codes.max()) + 1, values.shape[1])
     classes[codes] = values
     return classes, codes
+
+
+def same_rows(x: Tensor, y: Tensor) -> Tensor:
+    """An (n, m) mask of the pairs of rows that are equal."""
+    if not x.shape[1]:
+        return x.new_ones(len(x), len(y), dtype=torch.bool)
+    same = x[:, :1] == y[:, 0]
+    for column in range(1, x.shape[1]):
+        same &= x[:, column, None] == y[:, column]
+    return same
+
+
+def class_positions(labels: Tensor, classes: Tensor) -> Tensor:
+    """Each of (n, d) rows' position among (k, d) ``classes``, or k if it is none of them."""
+    if classes.shape[1] == 1 and len(classes) > _FEW_CLASSES:
+        ordered, order = classes[:, 0].sort()
+        nearest = torch.searchsorted(ordered, labels[:, 0].contiguous()).clamp_max(len(order) - 1)
+        found, positions = ordered[nearest] == labels[:, 0], order[nearest]
+    else:
+        found, positions = same_rows(labels, classes).max(1)
+    return torch.where(found, positions, len(classes))
 
 
 def _infer(column: Column, numbers: Tensor) -> Field:

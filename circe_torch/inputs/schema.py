@@ -214,6 +214,13 @@ class Variable:
         """The same values, with these kinds declared, by position."""
         return Variable(self.values, self.schema.with_kinds(kinds))
 
+    def read_one_way(self) -> "Variable":
+        """The same values, with each column of either kind as labels if it counts up."""
+        schema = self.schema
+        return self.with_kinds(
+            {j: "label" if j in schema.labels else "number" for j in schema.either}
+        )
+
     def select(self, columns: list[int]) -> "Variable":
         """Some of the columns, by position."""
         fields = tuple(self.schema.fields[j] for j in columns)

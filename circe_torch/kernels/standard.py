@@ -9,11 +9,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from circe_torch.inputs import Variable
+from circe_torch.inputs import Variable, centre_and_scale
+from circe_torch.inputs.kinds import same_rows
 from circe_torch.kernels.base import Kernel
+from circe_torch.kernels.grams import gaussian_gram
 from circe_torch.kernels.scales import (
     MEDIAN_ROWS,
-    centre_and_scale,
     median_positive,
     squared_distances,
 )
@@ -29,6 +30,12 @@ _FARTHEST = 1e4  # lengthscales; the square of a wilder outlier would swamp its 
 def decay(x: Tensor, rate: float = 1.0) -> Tensor:
     """exp(−rate·x), through exp2, which is several times faster on many CPUs."""
     return (x * (-rate / math.log(2))).clamp_min(LOWEST_EXPONENT / math.log(2)).exp2()
+
+
+def _pooled(x: Tensor, y: Tensor) -> Tensor:
+    """The rows of both, sorted, so that k(x, y) and k(y, x) choose the same scale."""
+    rows, counts = torch.cat([x, y]).detach().unique(dim=0, return_counts=True)
+    return rows.repeat_interleave(counts, 0)
 
 
 def _beside(x: Tensor, parameter: Tensor) -> Tensor:
@@ -68,7 +75,7 @@ class Stationary(Kernel):
 
     def gram(self, x: Tensor, y: Tensor) -> Tensor:
         if self.lengthscale is None:
-            return self.fit(y).gram(x, y)
+            return self.fit(x if y is x else _pooled(x, y)).gram(x, y)
         return self.profile(self.distances(x, y))
 
     def diagonal(self, x: Tensor) -> Tensor:
@@ -76,13 +83,10 @@ class Stationary(Kernel):
 
     def distances(self, x: Tensor, y: Tensor) -> Tensor:
         """Squared distances in lengthscales (for `Laplace`, city-block distances)."""
-        lengthscale = self.lengthscale_for(x)
-        centre = y.detach().mean(0) if self.centre is None else self.centre.to(x)
-        u, v = (x - centre) / lengthscale, (y - centre) / lengthscale
-        if self.centre is not None and x.shape[1] > 1:
-            u, v = u.clamp(-_FARTHEST, _FARTHEST), v.clamp(-_FARTHEST, _FARTHEST)
+        u, v = self._scaled(x, y)
         if not self.labels:
             return self._between(u, v)
+        lengthscale = self.lengthscale_for(x)
         for column in self.labels:
             u[:, column], v[:, column] = 0, 0
         distances = self._between(u, v)
@@ -109,6 +113,14 @@ class Stationary(Kernel):
     @property
     def bound(self) -> float:
         return 1.0
+
+    def _scaled(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        lengthscale = self.lengthscale_for(x)
+        centre = y.detach().mean(0) if self.centre is None else self.centre.to(x)
+        u, v = (x - centre) / lengthscale, (y - centre) / lengthscale
+        if self.centre is not None and x.shape[1] > 1:
+            return u.clamp(-_FARTHEST, _FARTHEST), v.clamp(-_FARTHEST, _FARTHEST)
+        return u, v
 
     def _between(self, u: Tensor, v: Tensor) -> Tensor:
         return squared_distances(u, v)
@@ -147,6 +159,11 @@ class Gaussian(Stationary):
 
     def profile(self, distances: Tensor) -> Tensor:
         return decay(distances, 0.5)
+
+    def gram(self, x: Tensor, y: Tensor) -> Tensor:
+        if type(self) is Gaussian and self.lengthscale is not None and not self.labels:
+            return gaussian_gram(*self._scaled(x, y))
+        return super().gram(x, y)
 
 
 @record
@@ -238,16 +255,6 @@ class Delta(Kernel):
     @property
     def bound(self) -> float:
         return 1.0
-
-
-def same_rows(x: Tensor, y: Tensor) -> Tensor:
-    """An (n, m) mask of the pairs of rows that are equal."""
-    if not x.shape[1]:
-        return x.new_ones(len(x), len(y), dtype=torch.bool)
-    same = x[:, :1] == y[:, 0]
-    for column in range(1, x.shape[1]):
-        same &= x[:, column, None] == y[:, column]
-    return same
 
 
 def default_kernel(variable: Variable) -> Kernel:

@@ -31,7 +31,17 @@ def _schema(
     return RECORDS["schema"](name, tuple(fields))
 
 
-UPGRADES: dict[str, Callable[..., Any]] = {"Schema": _schema}
+def _renamed(record: str, **names: str) -> Callable[..., Any]:
+    """The upgrade to today's ``record``, in which some fields have new ``names``."""
+    return lambda **old: RECORDS[record](**{names.get(key, key): old[key] for key in old})
+
+
+UPGRADES: dict[str, Callable[..., Any]] = {
+    "Schema": _schema,
+    "Lane": _renamed("stratum"),
+    "Ledger": _renamed("wealth_process"),
+    "Stream": _renamed("stream", lanes="strata", ledger="process"),
+}
 """For each class that has changed since: a function from its old fields to today's value."""
 
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circe_torch.checks import check_alpha, check_seed
+from circe_torch.embedding.estimators import seeded_clone
 from circe_torch.inputs import Data, read_variables
-from circe_torch.testing.ccit_twins import Table
+from circe_torch.testing.ccit_twins import Rows
 from circe_torch.testing.result import IndependenceResult, describe_variables
 
 MIN_ROWS = 30
@@ -61,8 +62,8 @@ def ccit(
         settings["compared"] = False
         return IndependenceResult("CCIT", 1.0, 0.0, alpha, len(x), settings=settings, **described)
 
-    table, generator = Table.prepare(x, y, z), np.random.default_rng(seed % 2**64)
-    splits = [_run_split(table, classifier, generator) for _ in range(repeats)]
+    prepared, generator = Rows.prepare(x, y, z), np.random.default_rng(seed % 2**64)
+    splits = [_run_split(prepared, classifier, generator) for _ in range(repeats)]
     p_value = float(np.median([split.p_value for split in splits])) * min(repeats, 2)
     middle = sorted(splits)[repeats // 2]
     settings |= {
@@ -77,7 +78,7 @@ def ccit(
         middle.statistic,
         alpha,
         len(x),
-        regression_quality=table.quality,
+        regression_quality=prepared.quality,
         settings=settings,
         null_draws=generator.standard_t(max(middle.clusters - 1, 1), 999),
         **described,
@@ -92,12 +93,12 @@ class _Split(NamedTuple):
     accuracy_without_features: float
 
 
-def _run_split(table: Table, classifier: Any, generator: np.random.Generator) -> _Split:
+def _run_split(prepared: Rows, classifier: Any, generator: np.random.Generator) -> _Split:
     from scipy import sparse, stats
     from sklearn.base import clone
 
-    order = generator.permutation(len(table.ties))
-    train, test = map(table.twins, np.split(order, [int(TRAINING_SHARE * len(order))]))
+    order = generator.permutation(len(prepared.ties))
+    train, test = map(prepared.twins, np.split(order, [int(TRAINING_SHARE * len(order))]))
 
     def hits(training: np.ndarray, held_out: np.ndarray) -> np.ndarray:
         guesses = clone(classifier).fit(training, train.is_real).predict(held_out)
@@ -105,7 +106,9 @@ def _run_split(table: Table, classifier: Any, generator: np.random.Generator) ->
 
     full = hits(train.full, test.full)
     # With nothing given the imitations are perfect, and there is no bias to correct.
-    reduced = hits(train.reduced, test.reduced) if table.context.size else np.full_like(full, 0.5)
+    reduced = (
+        hits(train.reduced, test.reduced) if prepared.context.size else np.full_like(full, 0.5)
+    )
 
     # Rows that share a nuisance value are dependent, so the error is summed cluster by cluster.
     gain, rows = full - reduced, len(full)
@@ -122,7 +125,7 @@ def _run_split(table: Table, classifier: Any, generator: np.random.Generator) ->
 
 
 def _seeded_classifier(classifier: Any, rows: int, seed: int) -> Any:
-    from sklearn.base import BaseEstimator, clone, is_classifier
+    from sklearn.base import BaseEstimator, is_classifier
     from sklearn.ensemble import HistGradientBoostingClassifier
 
     if classifier is None:
@@ -138,9 +141,4 @@ def _seeded_classifier(classifier: Any, rows: int, seed: int) -> Any:
         )
     if not isinstance(classifier, BaseEstimator) or not is_classifier(classifier):
         raise TypeError(f"classifier must be a scikit-learn classifier, got {classifier!r}")
-    unset = [
-        name
-        for name, value in classifier.get_params().items()
-        if name.endswith("random_state") and value is None
-    ]
-    return clone(classifier).set_params(**dict.fromkeys(unset, seed % 2**32))
+    return seeded_clone(classifier, seed)

@@ -10,8 +10,7 @@ from torch import Tensor
 from circe_torch.embedding.ridge import has_classes
 from circe_torch.embedding.smoother import ClassSmoother, KernelSmoother, Smoother, tune_for_test
 from circe_torch.embedding.tuning import leading_components
-from circe_torch.inputs import Variable, class_codes, varying_columns
-from circe_torch.kernels.scales import standardise
+from circe_torch.inputs import Encoder, Variable, class_codes, standardise
 
 MAX_INDICATORS = 32
 COMPONENTS = 3
@@ -30,7 +29,7 @@ class Twins(NamedTuple):
     neighbours: np.ndarray
 
 
-class _Side(NamedTuple):
+class _Regressed(NamedTuple):
     """The features or the nuisance, and leading components of its two parts."""
 
     columns: np.ndarray
@@ -39,10 +38,10 @@ class _Side(NamedTuple):
     quality: float
 
     @staticmethod
-    def prepare(variable: Variable, given: Variable) -> "_Side":
+    def prepare(variable: Variable, given: Variable) -> "_Regressed":
         """Subtract what ``given`` predicts, or the features would help as a proxy for it."""
         numbers, labels = _encode(variable)
-        values = standardise(torch.cat([numbers, labels], 1))
+        values = torch.cat([numbers, standardise(labels)], 1)
         smoother = _smoother(values, given)
         in_sample = smoother.residual(values)
         residual = in_sample / (1 - smoother.leverage[:, None]).clamp_min(1e-6)  # leave-one-out
@@ -53,11 +52,11 @@ class _Side(NamedTuple):
         columns = torch.cat([residual[:, : numbers.shape[1]], labels], 1)
         leading = leading_components(residual)[:, :COMPONENTS], predicted[:, :COMPONENTS]
         quality = 1 - float(residual.square().mean() / values.var(0, correction=0).mean())
-        return _Side(_array(columns), _array(leading[0]), _array(leading[1]), quality)
+        return _Regressed(_array(columns), _array(leading[0]), _array(leading[1]), quality)
 
 
 @dataclass(frozen=True)
-class Table:
+class Rows:
     """All rows, ready to be split.
 
     Attributes:
@@ -66,25 +65,27 @@ class Table:
         ties: Equal for rows whose ``given`` is equal.
     """
 
-    x: _Side
-    y: _Side
+    x: _Regressed
+    y: _Regressed
     context: np.ndarray
     places: np.ndarray
     ties: np.ndarray
     quality: dict[str, float]
 
     @staticmethod
-    def prepare(features: Variable, nuisance: Variable, given: Variable) -> "Table":
-        x, y = _Side.prepare(features, given), _Side.prepare(nuisance, given)
-        raw, indicators = _encode(given)
-        numbers = _array(standardise(raw) if raw.numel() else raw)
-        labels, predicted = _array(indicators), np.hstack([x.predicted, y.predicted])
+    def prepare(features: Variable, nuisance: Variable, given: Variable) -> "Rows":
+        x, y = _Regressed.prepare(features, given), _Regressed.prepare(nuisance, given)
+        # Equal integers are nearest neighbours whether they are codes or amounts.
+        numbers, labels = map(
+            _array, _encode(given.with_kinds(dict.fromkeys(given.schema.either, "number")))
+        )
+        predicted = np.hstack([x.predicted, y.predicted])
         # Among many columns no neighbour is close in all, so it must be close in what matters.
         spread = numbers / np.sqrt(max(numbers.shape[1], 1))
         places = np.hstack([spread, LABEL_WEIGHT * labels, PREDICTION_WEIGHT * predicted])
         quality = {} if given.is_constant else {"features": x.quality, "nuisance": y.quality}
         context = np.hstack([numbers, labels, predicted])
-        return Table(x, y, context, places, _array(class_codes(given.values)), quality)
+        return Rows(x, y, context, places, _array(class_codes(given.values)), quality)
 
     def twins(self, rows: np.ndarray) -> Twins:
         neighbours = nearest_neighbours(self.places[rows], self.ties[rows])
@@ -109,18 +110,9 @@ def _smoother(values: Tensor, given: Variable) -> Smoother:
 
 
 def _encode(variable: Variable) -> tuple[Tensor, Tensor]:
-    """The numeric columns that vary, and indicators of the labels (codes, if there are many)."""
-    values, labels = variable.values, variable.schema.labels
-    varying = varying_columns(values).nonzero()[:, 0].tolist()
-    blocks = [values[:, :0]]
-    for column in (j for j in varying if j in labels):
-        codes = class_codes(values[:, [column]])
-        if codes.max() >= MAX_INDICATORS:
-            blocks.append(codes[:, None].to(values.dtype))
-        else:
-            indicators = torch.nn.functional.one_hot(codes).to(values.dtype)
-            blocks.append(indicators[:, 1:] if codes.max() == 1 else indicators)
-    return values[:, [j for j in varying if j not in labels]], torch.cat(blocks, 1)
+    """The scaled numbers, and the indicators of the labels."""
+    encoder = Encoder.fit(variable, max_indicators=MAX_INDICATORS, drop_binary=True)
+    return encoder.numbers(variable.values), encoder.indicators(variable.values)
 
 
 def nearest_neighbours(places: np.ndarray, ties: np.ndarray) -> np.ndarray:

@@ -84,6 +84,8 @@ class IndependenceResult:
         evidence = f"p = {self.p_value:.3g}, level {self.alpha:g}"
         if self.rejected:
             return f"Dependence found ({evidence}): {features} and {nuisance} are related{given}."
+        if self.inconclusive and "doubt" in self.settings:
+            return f"Inconclusive ({evidence}): {self.settings['doubt']}"
         if self.inconclusive:
             return (
                 f"Inconclusive ({evidence}): {features} and {nuisance} move together beyond "

@@ -100,3 +100,9 @@ def test_misuse_is_named():
         ConditionalMeanEmbedding(ridge=0)
     with pytest.raises(ValueError, match="only one of"):
         ConditionalMeanEmbedding(ridge=1, regressor=LinearRegression())
+
+
+def test_labels_that_are_new_at_a_refit_keep_their_identity():
+    embedding = ConditionalMeanEmbedding(Linear(1.0)).fit([1.0, 3, 10, 14], given=list("aabb"))
+    embedding.refit([1.0, 3, 10, 14], given=list("ccdd"))
+    assert embedding.residual([12.0, 2], given=["d", "c"]).abs().max() < 1e-9

@@ -94,3 +94,9 @@ def test_a_capped_rank_is_respected_and_close(normal):
 def test_bad_settings_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("kernel", [Gaussian(), Laplace(), Matern()], ids=repr)
+def test_an_unfitted_kernel_is_symmetric(kernel, normal):
+    x, y = normal(300, 2), 10 * normal(250, 2)
+    assert torch.allclose(kernel(x, y), kernel(y, x).T)

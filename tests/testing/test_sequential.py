@@ -10,7 +10,7 @@ import torch
 
 from circe_torch.kernels import Custom, Gaussian, Laplace, Linear
 from circe_torch.testing import SequentialTest
-from circe_torch.testing.sequential import lane
+from circe_torch.testing.sequential import strata
 from circe_torch.testing.sequential.bets import STRATEGIES, mixture
 
 REFERENCE = Path(__file__).parents[1] / "reference"
@@ -91,7 +91,7 @@ def test_a_minibatch_pays_the_witness_on_real_pairs_less_crossed_ones():
 def test_low_rank_witness_earns_what_the_exact_one_does(payoff, monkeypatch):
     x, y = gaussian_stream(1024, 0.6)
     low_rank = SequentialTest(payoff=payoff).update(x, y).log_wealth
-    monkeypatch.setattr(lane, "EXACT_ROWS", 2048)
+    monkeypatch.setattr(strata, "EXACT_ROWS", 2048)
     exact = SequentialTest(payoff=payoff).update(x, y).log_wealth
     assert low_rank != exact
     assert low_rank == pytest.approx(exact, rel=0.05)
@@ -229,3 +229,13 @@ def test_a_custom_kernel_resumes():
     resumed = SequentialTest(**settings)
     resumed.load_state_dict(SequentialTest(**settings).update(x[:99], y[:99]).state_dict())
     assert resumed.update(x[99:], y[99:]).wealth == SequentialTest(**settings).update(x, y).wealth
+
+
+@pytest.mark.parametrize("rows", [60, 400, 5000])
+def test_rows_sorted_by_group_are_said_to_hide_the_gap(rows):
+    group = np.arange(rows) >= rows // 2
+    noise, other = np.random.default_rng(0).normal(size=(2, rows))
+    result = SequentialTest().update(5 * group + noise, group).result()
+    assert (result.rejected, result.inconclusive) == (False, True)
+    assert "in order of nuisance" in result.verdict
+    assert not SequentialTest().update(noise, other > 1).result().inconclusive

@@ -14,15 +14,15 @@ from torch import Tensor
 
 from circe_torch.checks import check_alpha
 from circe_torch.inputs import Data, Schema, Variable
-from circe_torch.inputs.containers import require_same_order
+from circe_torch.inputs.containers import describe_column, require_same_order
 from circe_torch.kernels import Kernel, fit_kernel
 from circe_torch.state import Fitted, record
 from circe_torch.testing.result import IndependenceResult, describe_variables
 from circe_torch.testing.sequential.bets import STRATEGIES
-from circe_torch.testing.sequential.lane import Lane, Rules
-from circe_torch.testing.sequential.ledger import Ledger
 from circe_torch.testing.sequential.reader import read_more, rows_by_class, with_guessed_labels
+from circe_torch.testing.sequential.strata import Settings, Stratum
 from circe_torch.testing.sequential.symmetry import SYMMETRIC_PAYOFFS, OddFunction
+from circe_torch.testing.sequential.wealth import WealthProcess
 from circe_torch.testing.sequential.witnesses import Kernels, Pair
 
 if TYPE_CHECKING:
@@ -35,14 +35,18 @@ CHUNK_ROWS = 2**14
 
 @record
 class Stream:
-    """Everything that a `SequentialTest` remembers. There is a lane for each class."""
+    """Everything that a `SequentialTest` remembers. There is a stratum for each class."""
 
     settings: dict[str, Any]
     schemas: tuple[Schema, ...]
     rows: int
-    lanes: dict[tuple[float, ...], Lane]
+    strata: dict[tuple[float, ...], Stratum]
     odd_function: OddFunction
-    ledger: Ledger
+    process: WealthProcess
+
+    @property
+    def largest_stratum(self) -> Stratum:
+        return max(self.strata.values(), key=lambda stratum: stratum.learned)
 
 
 class SequentialTest(Fitted[Stream]):
@@ -116,7 +120,9 @@ class SequentialTest(Fitted[Stream]):
         if self.is_fitted:
             stream = replace(self.fitted(x.values.device), schemas=schemas)
         else:
-            stream = Stream(self._settings(), schemas, 0, {}, OddFunction(self.payoff), Ledger())
+            stream = Stream(
+                self._settings(), schemas, 0, {}, OddFunction(self.payoff), WealthProcess()
+            )
         rows = torch.cat([x.values, y.values.to(x.values.device)], 1)
         for start in range(0, len(rows), CHUNK_ROWS):
             chunk = slice(start, start + CHUNK_ROWS)
@@ -133,7 +139,7 @@ class SequentialTest(Fitted[Stream]):
     @property
     def log_wealth(self) -> float:
         """The natural logarithm of the wealth, which cannot overflow."""
-        return self._ledger.latest[1]
+        return self._process.latest[1]
 
     @property
     def wealth(self) -> float:
@@ -143,7 +149,7 @@ class SequentialTest(Fitted[Stream]):
     @property
     def p_value(self) -> float:
         """One over the greatest wealth so far. It is valid at all times and never rises."""
-        return max(math.exp(-self._ledger.peak), sys.float_info.min)
+        return max(math.exp(-self._process.peak), sys.float_info.min)
 
     @property
     def rejected(self) -> bool:
@@ -153,36 +159,43 @@ class SequentialTest(Fitted[Stream]):
     @property
     def rejected_at(self) -> int | None:
         """The number of rows seen when it first did."""
-        return self._ledger.rejected_at
+        return self._process.rejected_at
 
     @property
     def history(self) -> tuple[np.ndarray, np.ndarray]:
         """The rows seen and the log wealth after each round; past 2,048 rounds, an even sample."""
-        rows, log_wealth = np.reshape(self._ledger.points, (-1, 2)).T
+        rows, log_wealth = np.reshape(self._process.points, (-1, 2)).T
         return rows.astype(int), log_wealth
 
     def result(self) -> IndependenceResult:
         """The verdict so far, with the greatest log wealth as the statistic."""
         schemas = self.fitted().schemas if self.is_fitted else ()
         settings = self._settings() | {
-            "rounds": self._ledger.rounds,
+            "rounds": self._process.rounds,
             "rejected_at": self.rejected_at,
-            "compared": self._ledger.rounds > 0 or self.n < 100,
+            "compared": self._process.rounds > 0 or self.n < 100,
         }
         described = describe_variables(*self._as_read(schemas))
+        if ordered := None if self.rejected else self._ordered_column():
+            settings["doubt"] = (
+                f"the rows arrive in order of {ordered}, and only rows of one round are compared, "
+                "so the order hides any dependence on it. If the order is not that of time, "
+                "shuffle the rows."
+            )
         return IndependenceResult(
             "Sequential test",
             self.p_value,
-            self._ledger.peak,
+            self._process.peak,
             self.alpha,
             self.n,
             settings=settings,
+            inconclusive=bool(ordered),
             **described,
         )
 
     def plot(self) -> "Figure":
         """Draw the wealth against the rows seen."""
-        return self._ledger.plot(self.alpha)
+        return self._process.plot(self.alpha)
 
     def _check_loaded(self, fitted: Stream) -> None:
         own = self._settings()
@@ -196,8 +209,8 @@ class SequentialTest(Fitted[Stream]):
         )
 
     @property
-    def _ledger(self) -> Ledger:
-        return self.fitted().ledger if self.is_fitted else Ledger()
+    def _process(self) -> WealthProcess:
+        return self.fitted().process if self.is_fitted else WealthProcess()
 
     def _settings(self) -> dict[str, Any]:
         plain = {name: getattr(self, name) for name in ("alpha", "payoff", "bet", "batch_size")}
@@ -206,12 +219,24 @@ class SequentialTest(Fitted[Stream]):
             for name in ("feature_kernel", "nuisance_kernel")
         }
 
+    def _ordered_column(self) -> str | None:
+        """The name of a column by which the largest class's rows are sorted, if there is one."""
+        if not self.is_fitted:
+            return None
+        ordered = self.fitted().largest_stratum.ordered_columns(self.batch_size).tolist()
+        schemas = self.fitted().schemas[:2]
+        columns = [(schema, j) for schema in schemas for j in range(schema.width)]
+        for (schema, j), is_ordered in reversed(list(zip(columns, ordered, strict=True))):
+            if is_ordered:
+                return describe_column(schema.name, schema.columns, j)
+        return None
+
     def _as_read(self, schemas: tuple[Schema, ...]) -> list[Schema]:
         """The schemas with the labels that the kernels see: ``given`` is nothing but labels."""
         if not schemas:
             return []
-        lane = max(self.fitted().lanes.values(), key=lambda lane: lane.learned)
-        rows = torch.cat([lane.past, lane.pending]).tensor_split([schemas[0].width], 1)
+        stratum = self.fitted().largest_stratum
+        rows = torch.cat([stratum.past, stratum.pending]).tensor_split([schemas[0].width], 1)
         seen = [
             with_guessed_labels(own, schema).schema
             for own, schema in zip(rows, schemas, strict=False)
@@ -236,15 +261,15 @@ class SequentialTest(Fitted[Stream]):
 
     def _play(self, stream: Stream, rows: Tensor, classes: Variable) -> Stream:
         fit_kernels = partial(self._fit_kernels, stream.schemas)
-        rules = Rules(self.payoff, self.batch_size, stream.schemas[0].width, fit_kernels)
-        members, lanes = rows_by_class(classes), dict(stream.lanes)
+        settings = Settings(self.payoff, self.batch_size, stream.schemas[0].width, fit_kernels)
+        members, strata = rows_by_class(classes), dict(stream.strata)
         rounds: list[tuple[int, float]] = []
-        if len(lanes) + sum(label not in lanes for label in members) > MAX_CLASSES:
+        if len(strata) + sum(label not in strata for label in members) > MAX_CLASSES:
             raise ValueError(f"given has more than {MAX_CLASSES:,} classes: is it an identifier?")
         for label, positions in members.items():
-            lane = lanes.get(label) or Lane.start(rows, rules)
+            stratum = strata.get(label) or Stratum.start(rows, settings)
             own = rows if len(members) == 1 else rows[positions]
-            ends, payoffs, lanes[label] = lane.advance(own, rules)
+            ends, payoffs, strata[label] = stratum.advance(own, settings)
             rounds += zip((stream.rows + positions[end] + 1 for end in ends), payoffs, strict=True)
         rounds.sort()
         payoffs, odd_function = [payoff for _, payoff in rounds], stream.odd_function
@@ -256,9 +281,9 @@ class SequentialTest(Fitted[Stream]):
             kernels = self.feature_kernel, self.nuisance_kernel
             bound = math.sqrt(math.prod(kernel.bound for kernel in kernels if kernel))
             payoffs = [min(max(payoff / bound, -1.0), 1.0) for payoff in payoffs]
-        ledger = stream.ledger.settle([row for row, _ in rounds], payoffs, self.bet, self.alpha)
+        process = stream.process.settle([row for row, _ in rounds], payoffs, self.bet, self.alpha)
         seen = stream.rows + len(rows)
-        return Stream(stream.settings, stream.schemas, seen, lanes, odd_function, ledger)
+        return Stream(stream.settings, stream.schemas, seen, strata, odd_function, process)
 
     def _fit_kernels(self, schemas: tuple[Schema, ...], past: Pair) -> Kernels:
         return (

@@ -13,7 +13,7 @@ MAX_POINTS = 2048
 
 
 @record
-class Ledger:
+class WealthProcess:
     """The bets so far.
 
     Attributes:
@@ -32,7 +32,9 @@ class Ledger:
     stride: int = 1
     latest: tuple[int, float] = (0, 0.0)
 
-    def settle(self, rows: list[int], payoffs: list[float], bet: str, alpha: float) -> "Ledger":
+    def settle(
+        self, rows: list[int], payoffs: list[float], bet: str, alpha: float
+    ) -> "WealthProcess":
         """Bet on rounds that ended when ``rows`` rows had been seen."""
         if not payoffs:
             return self
@@ -46,7 +48,7 @@ class Ledger:
         while len(trace) > MAX_POINTS:
             trace, stride = trace[1::2], 2 * stride
         rounds = self.rounds + len(points)
-        return Ledger(strategy, rounds, peak, rejected_at, trace, stride, points[-1])
+        return WealthProcess(strategy, rounds, peak, rejected_at, trace, stride, points[-1])
 
     @property
     def points(self) -> tuple[tuple[int, float], ...]:
