@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from circe_torch.embedding import ConditionalMeanEmbedding
+    from circe_torch.experiments.scoring import predict, predict_file
     from circe_torch.inputs import as_labels, as_numbers
     from circe_torch.lightning import AuditCallback, DomainShiftModule, FairnessModule
     from circe_torch.losses import CIRCE, GCM, HSCIC, HSIC, KCI, AutoWeight
@@ -24,10 +25,13 @@ __all__ = [
     "FairnessModule",
     "as_labels",
     "as_numbers",
+    "predict",
+    "predict_file",
 ]
 
 _HOMES = {
     "embedding": ("ConditionalMeanEmbedding",),
+    "experiments.scoring": ("predict", "predict_file"),
     "inputs": ("as_labels", "as_numbers"),
     "lightning": ("AuditCallback", "DomainShiftModule", "FairnessModule"),
     "losses": ("CIRCE", "GCM", "HSCIC", "HSIC", "KCI", "AutoWeight"),

@@ -12,13 +12,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from .folder import CHECKPOINT, ERROR, FORMAT_VERSION, RESULTS, SETTINGS, read_results, write_json
 from .settings import SettingsError, check_settings, check_value
-
-FORMAT_VERSION = 1
-RESULTS = "results.json"
-SETTINGS = "settings.json"
-ERROR = "error.txt"
-CHECKPOINT = "last.ckpt"
 
 
 def run_job(config: DictConfig, directory: Path) -> dict[str, Any]:
@@ -47,20 +42,11 @@ def run_job(config: DictConfig, directory: Path) -> dict[str, Any]:
                 **outcome,
                 "settings": settings,
             }
-            _write_json(directory / RESULTS, results)
+            write_json(directory / RESULTS, results)
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())
         (directory / ERROR).write_text(f"{cause}\n\n{traceback.format_exc()}", encoding="utf-8")
         raise
-    return results
-
-
-def read_results(directory: Path) -> dict[str, Any]:
-    """The `results.json` of a finished job."""
-    path = directory / RESULTS
-    results = json.loads(path.read_bytes())
-    if (version := results.get("format_version")) != FORMAT_VERSION:
-        raise SettingsError(f"{path} has format version {version}; only {FORMAT_VERSION} is known")
     return results
 
 
@@ -69,20 +55,29 @@ def _claim(directory: Path, config: DictConfig) -> dict[str, Any]:
     settings: Any = OmegaConf.to_container(config, resolve=True)
     del settings["wandb"]
     settings.get("trainer", {}).pop("enable_progress_bar", None)
-    table = Path(str(settings.get("data", {}).get("path")))
-    if table.is_file():  # other rows would give another split, and mix training rows into the test
-        with table.open("rb") as file:
-            settings["data"]["sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
+    # Other rows would give another split, and mix training rows into the test.
+    for key, digest in (("path", "sha256"), ("embeddings", "embeddings_sha256")):
+        if (source := Path(str(settings.get("data", {}).get(key)))).is_file():
+            with source.open("rb") as file:
+                settings["data"][digest] = hashlib.file_digest(file, "sha256").hexdigest()
     path = directory / SETTINGS
     if any((directory / name).exists() for name in (RESULTS, CHECKPOINT)):
-        earlier = json.loads(path.read_bytes()) if path.exists() else {}
-        if changed := [key for key in earlier | settings if earlier.get(key) != settings.get(key)]:
+        earlier = _set_only(json.loads(path.read_bytes()) if path.exists() else {})
+        now = _set_only(settings)
+        if changed := [key for key in earlier | now if earlier.get(key) != now.get(key)]:
             raise SettingsError(
                 f"{directory} holds a job that differs in {', '.join(changed)}. "
                 "Repeat its settings to resume it, or choose another folder."
             )
-    _write_json(path, settings)
+    write_json(path, settings)
     return settings
+
+
+def _set_only(settings: Any) -> Any:
+    """Without the options that are null, which the job of an earlier version may not have had."""
+    if not isinstance(settings, dict):
+        return settings
+    return {key: _set_only(value) for key, value in settings.items() if value is not None}
 
 
 @contextmanager
@@ -110,11 +105,3 @@ def _wandb_run(config: DictConfig, settings: dict[str, Any], directory: Path) ->
         exit_code = 0
     finally:
         run.finish(exit_code)
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    partial = path.with_suffix(".partial")
-    # JSON has no NaN or infinity: a study's undefined figures become null.
-    plain = json.loads(json.dumps(content), parse_constant=lambda _: None)
-    partial.write_text(json.dumps(plain, indent=2) + "\n", encoding="utf-8")
-    partial.replace(path)

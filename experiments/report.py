@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from circe_torch.report import Page
 
 from .figures import trade_off
-from .job import ERROR, RESULTS, read_results
+from .folder import ERROR, RESULTS, read_results
 from .summary import as_text, compare, study_table, study_tables
 
 REPORT = "report.html"
@@ -24,8 +24,8 @@ READING = (
 
 def report_sweep(directory: Path) -> str:
     """Write the report of every job in a sweep's folder, and return its tables as text."""
-    folders = [hydra.parent for hydra in directory.glob("*/.hydra")]
-    folders.sort(key=lambda folder: (len(folder.name), folder.name))
+    folders = [hydra.parent for hydra in directory.glob("*/**/.hydra")]
+    folders.sort(key=lambda folder: [(len(part), part) for part in folder.parts])
     finished = {folder: read_results(folder) for folder in folders if (folder / RESULTS).exists()}
     page = Page("Sweep results", f"{len(finished)} of {len(folders)} jobs finished")
     text = []

@@ -10,6 +10,8 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from .settings import SettingsError
+
 
 class SweepWatcher(Callback):
     """Notes where a sweep writes, since Hydra calls no hook at its end if a job has failed."""
@@ -27,6 +29,12 @@ def launch(config: DictConfig) -> None:
     context = HydraConfig.get()
     directory = Path(context.runtime.output_dir)
     swept = context.mode == RunMode.MULTIRUN
+    joblib = swept and context.runtime.choices.get("hydra/launcher") == "joblib"
+    if joblib and "trainer" in config and config.trainer.get("strategy") == "ddp_spawn":
+        raise SettingsError(
+            "trainer=ddp cannot start its processes from the workers of hydra/launcher=joblib: "
+            "leave out one of the two, or use hydra/launcher=submitit_local"
+        )
     try:
         results = run_job(config, directory)
     except (KeyboardInterrupt, SystemExit):
@@ -46,7 +54,7 @@ def main() -> None:
     finally:
         while SweepWatcher.started:
             directory = SweepWatcher.started.pop()
-            if any(directory.glob("*/.hydra")):
+            if any(directory.glob("*/**/.hydra")):
                 from .report import report_sweep
 
                 print(report_sweep(directory))

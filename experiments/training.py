@@ -11,7 +11,7 @@ from hydra.utils import get_object, instantiate
 from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_everything
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -20,7 +20,8 @@ from circe_torch.lightning import AuditCallback, DomainShiftModule, FairnessModu
 
 from .callbacks import SaveProgress, StepBudget, StepProgress
 from .data.task import Rows, Task
-from .job import CHECKPOINT
+from .folder import CHECKPOINT
+from .scoring import keep_model
 from .settings import SettingsError
 
 MODULES = {"domain_shift": DomainShiftModule, "fairness": FairnessModule}
@@ -51,6 +52,7 @@ def train(config: DictConfig, directory: Path, run: Any) -> dict[str, Any]:
     if not all(weights.isfinite().all() for weights in module.network.parameters()):
         raise SettingsError("training diverged: lower optimizer.learning_rate or method.weight")
 
+    keep_model(directory, module.network, task, OmegaConf.to_container(config.model, resolve=True))
     metrics, audit = evaluate(config, module.network, task, directory)
     run.log({**metrics, "audit/p_value": audit["p_value"]})
     weight = weight_of(config)
@@ -116,6 +118,9 @@ def evaluate(
     )
     splits = {"test": task.test, "shifted": task.shifted, "val": task.validation}
     loaders = {name: loader(rows, config.batch_size) for name, rows in splits.items() if rows}
+    if task.test.groups is not None:
+        indices: Any = range(len(task.test))
+        loaders["test"] = DataLoader(indices, config.batch_size, collate_fn=task.test.with_groups)
     trainer.test(module, loaders, verbose=False)
     metrics = {
         name: value.item()

@@ -95,6 +95,17 @@ class Table:
             frame.attrs["dates"] = dates
         return frame
 
+    def find(self, name: str) -> str | None:
+        """The column of this name, or else the only one that differs just in case or spacing."""
+        if name in self._positions:
+            return name
+        alike = [own for own in self._positions if _simplify(own) == _simplify(name)]
+        return alike[0] if len(alike) == 1 else None
+
+    def column(self, name: str, *, labels: bool = False) -> pd.Series:
+        """One column, typed as by `select`, but with every row: NaN where a value is missing."""
+        return self._read(name, read_labels if labels else None)
+
     def beside(self, other: "Table") -> "Table":
         """This table with the columns of `other` added, their rows paired by position."""
         if len(other) != len(self):

@@ -6,6 +6,8 @@ data:
   path: ??? # a CSV or Parquet file
   target: ???
   nuisance: ??? # a column, or [several,columns]
+  groups: null # a column that names each row's person or place, where these repeat
+  embeddings: null # an .npy file with a row of further inputs for each row
   drop: [] # columns that must not be inputs
   labels: [] # columns of numbers that stand for categories
   drop_missing: false # leave out rows that lack the target or the nuisance

@@ -64,7 +64,8 @@ def _torchvision(source: str, part: str) -> tuple[Tensor, Tensor]:
 
         def unpack(name: str) -> str:
             checksum = f"md5:{dict(published.resources)[name]}"
-            file = PublishedFile(f"{source}/{name}", published.mirrors[0] + name, checksum)
+            first, *others = (mirror + name for mirror in published.mirrors)
+            file = PublishedFile(f"{source}/{name}", first, checksum, tuple(others))
             utils.extract_archive(file.fetch(), folder)
             return str(Path(folder, name).with_suffix(""))
 

@@ -19,6 +19,7 @@ class PublishedFile:
     path: str
     url: str
     checksum: str | None = None  # SHA-256, or "md5:..."
+    mirrors: tuple[str, ...] = ()  # other addresses, tried in turn
 
     def fetch(self) -> Path:
         """Return the user's copy, plain or gzipped, downloading one if there is none.
@@ -29,13 +30,16 @@ class PublishedFile:
         for copy in (path, path.with_name(f"{path.name}.gz")):
             if copy.exists():
                 return copy
-        try:
-            return Path(pooch.retrieve(self.url, self.checksum, path.name, path.parent))
-        except (OSError, ValueError) as error:
-            raise FileNotFoundError(
-                f"{path.name} is missing and could not be downloaded ({error}). "
-                f"Get it from {self.url} and save it as {path}, or set CIRCE_DATA_DIR."
-            ) from error
+        urls = self.url, *self.mirrors
+        for url in urls:
+            try:
+                return Path(pooch.retrieve(url, self.checksum, path.name, path.parent))
+            except (OSError, ValueError) as error:
+                failure = error
+        raise FileNotFoundError(
+            f"{path.name} is missing and could not be downloaded ({failure}). Get it from "
+            f"{' or '.join(urls)} and save it as {path}, or set CIRCE_DATA_DIR."
+        ) from failure
 
 
 def own_copy(path: str, description: str) -> Path:

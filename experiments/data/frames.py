@@ -1,20 +1,15 @@
 """Turn a table into a task, with all preprocessing fitted on its training rows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.compose import make_column_transformer
-from sklearn.impute import SimpleImputer
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from torch import Tensor
 
-from .task import Kind, Rows, Task, split_indices, standardise_target
-
-# Keeps a column of identifiers from becoming a square matrix.
-MAX_CATEGORIES = 100
+from .preprocessing import Numbers, Preprocessing, Target
+from .task import Kind, Rows, Task, split_groups, split_indices, standardise_target
 
 
 def frame_task(
@@ -24,55 +19,63 @@ def frame_task(
     nuisance: Sequence[str],
     seed: int,
     split: tuple[Tensor, Tensor, Tensor] | None = None,
+    groups: str | None = None,
 ) -> Task:
-    """Predict `target` from every column but itself and the nuisance.
+    """Predict `target` from every column but itself, the nuisance and `groups`.
 
     Numbers are standardised, with the training median where one is missing; all else is one-hot.
     `split` holds the positions of the training, validation and test rows; by default they are drawn
-    from `seed`.
+    from `seed`, keeping each of the `groups` together.
     """
-    split = split or split_indices(len(frame), torch.Generator().manual_seed(seed))
-    train = split[0]
-    inputs = _encode(frame.drop(columns=[target, *nuisance]), train)
+    group_codes = None if groups is None else _codes(frame[groups])
+    if split is None:
+        generator = torch.Generator().manual_seed(seed)
+        if group_codes is None:
+            split = split_indices(len(frame), generator)
+        else:
+            split = split_groups(group_codes, generator)
+    roles = list(dict.fromkeys([*([] if groups is None else [groups]), *nuisance, target]))
+    training_rows = frame.iloc[split[0].numpy()]
+
     if kind == "regression":
         targets = torch.tensor(frame[target].to_numpy(dtype=np.float64))
+        seen, dates = targets[split[0]], target in frame.attrs.get("dates", ())
+        about = Target(target, None, seen.mean().item(), seen.std().item(), dates)
     else:
         targets = _codes(frame[target])
-    encoded, coded = _encode_nuisance(frame[list(nuisance)], train)
+        about = Target(target, pd.factorize(frame[target], sort=True)[1].tolist())
+    preprocessing = Preprocessing.fit(training_rows.drop(columns=roles), about)
+    inputs = torch.from_numpy(preprocessing.encode(frame, len(frame))[0])
+    encoded, coded = _encode_nuisance(frame[list(nuisance)], training_rows)
+
     rows = Rows(inputs, targets, encoded)
     training, validation, test = (Rows(*rows[index]) for index in split)
-    task = Task(kind, training, validation, test, coded_columns=coded)
+    if group_codes is not None:
+        test = replace(test, groups=group_codes[split[2]])
+    task = Task(
+        kind,
+        training,
+        validation,
+        test,
+        coded_columns=coded,
+        preprocessing=preprocessing,
+        test_columns=frame[roles].iloc[split[2].numpy()],
+    )
     return standardise_target(task) if kind == "regression" else task
-
-
-def _number_columns(frame: pd.DataFrame) -> list[str]:
-    return list(frame.select_dtypes("number").columns)
 
 
 def _codes(column: pd.Series) -> Tensor:
     return torch.tensor(pd.factorize(column, sort=True)[0], dtype=torch.int64)
 
 
-def _encode(frame: pd.DataFrame, train: Tensor) -> Tensor:
-    numbers = _number_columns(frame)
-    labels = [name for name in frame if name not in numbers]
-    frame = frame.astype(dict.fromkeys(numbers, "float64") | dict.fromkeys(labels, str))
-    one_hot = OneHotEncoder(
-        handle_unknown="infrequent_if_exist", max_categories=MAX_CATEGORIES, sparse_output=False
-    )
-    scale = make_pipeline(
-        SimpleImputer(strategy="median", keep_empty_features=True), StandardScaler()
-    )
-    encoder = make_column_transformer((scale, numbers), (one_hot, labels))
-    encoder.fit(frame.iloc[train.numpy()])
-    return torch.tensor(encoder.transform(frame), dtype=torch.float32)
-
-
-def _encode_nuisance(frame: pd.DataFrame, train: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+def _encode_nuisance(frame: pd.DataFrame, training: pd.DataFrame) -> tuple[Tensor, tuple[int, ...]]:
     """Standardised numbers beside codes of labels (integers, if all are), and the codes' places."""
-    numbers = _number_columns(frame)
+    numbers = frame.select_dtypes("number").columns
     columns = [
-        _encode(frame[[name]], train) if name in numbers else _codes(frame[name]) for name in frame
+        torch.tensor(Numbers.fit(training[name])(frame[name]), dtype=torch.float32)
+        if name in numbers
+        else _codes(frame[name])
+        for name in frame
     ]
     coded = tuple(j for j, name in enumerate(frame) if name not in numbers)
     return torch.column_stack(columns).squeeze(1), coded

@@ -79,6 +79,11 @@ def yale_b(
         )
     factors = torch.tensor(list(files))
     person, pose, azimuth, _ = factors.T
+    if len(pose.unique()) < 2:
+        raise ValueError(
+            f"{folder} holds one pose only, as the cropped Yale B does, so there is nothing to "
+            "predict: this task needs the full Extended Yale B, with nine"
+        )
     chance = _on_cone(POSES * (azimuth / WIDEST_AZIMUTH + 1) / 2, pose, POSES)
     generator = torch.Generator().manual_seed(seed)
 

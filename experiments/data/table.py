@@ -7,6 +7,7 @@ import pandas as pd
 from circe_torch.inputs import read
 from circe_torch.tables import read_table
 
+from .embeddings import embedding_frame, open_embeddings
 from .frames import frame_task
 from .task import Kind, Task, check_choice
 
@@ -26,6 +27,8 @@ def table(
     decimal: str | None = None,
     encoding: str = "utf-8",
     seed: int = 0,
+    groups: str | None = None,
+    embeddings: str | None = None,
 ) -> Task:
     """Predict one column of a file from all the others but the nuisance.
 
@@ -40,30 +43,45 @@ def table(
         decimal: The decimal mark, where the file does not show it.
         encoding: Of a text file.
         seed: Decides the split.
+        groups: A column that names each row's person or place. These stay on one side of the split.
+        embeddings: An `.npy` file with a row of further inputs for each row of the table.
     """
     if kind is not None:
         check_choice("kind", kind, ("regression", "classification"))
     file = read_table(path, decimal=decimal, encoding=encoding)
-    targets, nuisances, dropped, declared = (
+    targets, nuisances, dropped, declared, grouping = (
         file.pick(map(str, names if isinstance(names, list | tuple) else [names]))
-        for names in (target, nuisance, drop, labels)
+        for names in (target, nuisance, drop, labels, () if groups is None else groups)
     )
     if len(targets) != 1:
         raise ValueError(f"target must be one column; got {targets}")
     (target,) = targets
     if not nuisances or target in nuisances:
         raise ValueError(f"nuisance must be columns other than the target; got {nuisances}")
-    inputs = [name for name in file.columns if name not in {target, *nuisances, *dropped}]
-    if not inputs:
+    roles = [target, *nuisances]
+    if len(grouping) > 1 or set(grouping) & set(roles):
+        raise ValueError(f"groups must be one column, not the target or nuisance; got {grouping}")
+    roles += grouping
+    inputs = [name for name in dict.fromkeys(file.columns) if name not in {*roles, *dropped}]
+    if not inputs and embeddings is None:
         raise ValueError(f"{path} has no column left to predict {target!r} from")
 
-    frame = file.select([target, *nuisances], labels=declared, drop_missing=drop_missing)
+    frame = file.select(roles, labels=declared, identifiers=grouping, drop_missing=drop_missing)
     if len(frame) < MIN_ROWS:
         raise ValueError(f"{path} has {len(frame)} rows; training and an audit need {MIN_ROWS}")
+    dates = frame.attrs.get("dates", [])
     for column in read(frame[nuisances], "nuisance").schema.labels:
         frame = frame.astype({nuisances[column]: "category"})
-    columns = [file.select([name], labels=declared, drop_missing=True) for name in inputs]
-    return frame_task(frame.join(columns), _kind(frame[target], kind), target, nuisances, seed)
+    columns = {name: file.column(name, labels=name in declared) for name in inputs}
+    parts = [frame, pd.DataFrame(columns, file.cells.index)]
+    if embeddings is not None:
+        if len(array := open_embeddings(embeddings)) != len(file):
+            raise ValueError(f"{embeddings} has {len(array):,} rows, but {path} has {len(file):,}")
+        parts.append(embedding_frame(array, file.cells.index))
+    frame = pd.concat(parts, axis=1, join="inner", verify_integrity=True)
+    frame.attrs["dates"] = dates + [n for n, column in columns.items() if column.attrs.get("dates")]
+    chosen = _kind(frame[target], kind)
+    return frame_task(frame, chosen, target, nuisances, seed, groups=next(iter(grouping), None))
 
 
 def _kind(target: pd.Series, wanted: str | None) -> Kind:

@@ -4,11 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from .preprocessing import Preprocessing
+
 Kind = Literal["regression", "binary", "multiclass"]
+
+_MIN_GROUPS = 100  # the test's share of them must be enough for an audit
 
 
 @dataclass(frozen=True)
@@ -19,11 +24,13 @@ class Rows(Dataset):
         inputs: Shape (n, ...).
         target: Shape (n,): floats for regression, class indices otherwise.
         nuisance: Shape (n,) or (n, d): integers if it holds labels, floats otherwise.
+        groups: Shape (n,): the person or place of each row, where these repeat. The audit needs it.
     """
 
     inputs: Tensor
     target: Tensor
     nuisance: Tensor
+    groups: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.target)
@@ -33,6 +40,10 @@ class Rows(Dataset):
 
     def __getitems__(self, indices: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
         return self[torch.tensor(indices)]
+
+    def with_groups(self, indices: Sequence[int]) -> dict[str, Tensor]:
+        """A dict batch of these rows, with their `groups` if there are any."""
+        return {name: rows[list(indices)] for name, rows in vars(self).items() if rows is not None}
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,8 @@ class Task:
         test: Rows from the training distribution, for the final metrics and the audit.
         shifted: Rows in which the shortcut is useless, if the task has them. They choose nothing.
         coded_columns: The columns of a floating-point nuisance that hold the codes of labels.
+        preprocessing: How a table's columns became the inputs, if they did.
+        test_columns: That table's test rows, with the columns that are not inputs.
     """
 
     kind: Kind
@@ -54,6 +67,8 @@ class Task:
     test: Rows
     shifted: Rows | None = None
     coded_columns: tuple[int, ...] = ()
+    preprocessing: Preprocessing | None = None
+    test_columns: pd.DataFrame | None = None
 
     @property
     def nuisance_labels(self) -> tuple[int, ...]:
@@ -115,6 +130,18 @@ def split_indices(n: int, generator: torch.Generator) -> tuple[Tensor, Tensor, T
     """Shuffle n rows into 60% for training, 10% for validation and 30% for the test and audit."""
     order = torch.randperm(n, generator=generator)
     train, validation, test = order.tensor_split([6 * n // 10, 7 * n // 10])
+    return train, validation, test
+
+
+def split_groups(groups: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+    """As `split_indices`, but of the groups, which are numbered from 0: each stays in one part."""
+    if (count := int(groups.max()) + 1) < _MIN_GROUPS:
+        raise ValueError(
+            f"there are {count} groups, and a split by group needs {_MIN_GROUPS}: groups are for "
+            "the people or places that recur, not for the nuisance"
+        )
+    parts = split_indices(count, generator)
+    train, validation, test = (torch.isin(groups, part).nonzero()[:, 0] for part in parts)
     return train, validation, test
 
 

@@ -163,6 +163,18 @@ def test_joblib_gives_the_results_of_a_plain_run(circe_run):
     assert (swept / "report.html").exists()
 
 
+def test_joblib_with_ddp_is_refused_by_name(circe_run, capsys):
+    with pytest.raises(SystemExit):
+        circe_run("-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=1", "trainer=ddp")
+    assert "trainer=ddp cannot start" in capsys.readouterr().err
+
+
+def test_a_sweep_in_nested_folders_gets_its_report(circe_run, capsys):
+    folder = circe_run("-m", QUIET, "seed=0,1", "hydra.sweep.subdir=${method.name}/${seed}")
+    assert "2 of 2 jobs finished" in (folder / "report.html").read_text()
+    assert "±" in capsys.readouterr().out
+
+
 def test_two_processes_train_as_one_does(circe_run):
     one, two = circe_run(QUIET, folder="one"), circe_run("trainer=ddp", folder="two")
     assert results(two)["metrics"] == pytest.approx(results(one)["metrics"], rel=1e-2)

@@ -56,6 +56,13 @@ def test_a_bad_download_leaves_nothing_and_says_what_to_do(server, tmp_path, rou
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
+def test_each_mirror_is_tried_in_turn(server):
+    mirrors = tuple(f"{server.url}/{route}" for route in ("cut", "rows", "spare"))
+    file = PublishedFile("set/rows.csv", f"{server.url}/absent", CHECKSUM, mirrors)
+    assert file.fetch().read_bytes() == CONTENT
+    assert server.requests == ["/absent", "/cut", "/rows"]
+
+
 def test_without_a_connection_the_error_names_the_place(server, tmp_path):
     server.shutdown()
     server.server_close()

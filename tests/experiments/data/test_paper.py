@@ -82,6 +82,13 @@ def test_yale_b_shows_a_nearby_pose(faces):
     assert 0.5 < torch.corrcoef(torch.stack([shown, rows.target]))[0, 1] < 0.95
 
 
+def test_the_cropped_yale_b_is_refused(tmp_path):
+    for person in range(5):
+        Image.new("L", (8, 6)).save(tmp_path / f"yaleB{person:02}_P00A+005E-10.pgm")
+    with pytest.raises(ValueError, match="one pose only"):
+        yale_b(str(tmp_path))
+
+
 @pytest.mark.parametrize("load", [dsprites, yale_b])
 def test_a_missing_copy_is_asked_for(load, tmp_path, monkeypatch):
     monkeypatch.setenv("CIRCE_DATA_DIR", str(tmp_path))
