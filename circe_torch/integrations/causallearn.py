@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from causallearn.utils.cit import CIT_Base, register_ci_test
 
 from circe_torch.integrations.core import Method, Queries
@@ -16,10 +17,16 @@ _OPTIONS = ("groups", "seed", "draws")
 class _KCI(CIT_Base):
     name = "circe_kci"
 
-    def __init__(self, data: np.ndarray, **kwargs: Any) -> None:
-        super().__init__(data, **kwargs)
+    def __init__(self, data: np.ndarray, **options: Any) -> None:
+        if unknown := [key for key in options if key not in _OPTIONS]:
+            raise TypeError(f"{self.name} has no option {unknown[0]!r}; it takes {list(_OPTIONS)}")
+        if pd.isna(data).any():
+            raise ValueError(
+                f"{self.name} takes no missing values, and so cannot serve mvpc=True: "
+                "drop or impute them first, or use causal-learn's mv_fisherz"
+            )
+        super().__init__(data)
         self.method = self.name
-        options = {key: value for key, value in kwargs.items() if key in _OPTIONS}
         self.queries = Queries(_METHODS[self.name], **options)
         # The host's cache on disk is keyed by a hash that collides, so it is not used.
         self.p_values: dict[str, float] = {}

@@ -1,9 +1,12 @@
 """The tests for pgmpy's ``PC``."""
 
+import sys
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from circe_torch.integrations.core import Method, Queries
@@ -16,7 +19,8 @@ class CITest(Queries):
     """A ``ci_test`` for pgmpy: ``PC(ci_test=CITest(data)).fit(data)``.
 
     Args:
-        data: The table that ``PC`` is fitted on; pgmpy passes only its column names.
+        data: The table that ``PC`` is fitted on; pgmpy passes only its column names. Fitting on
+            another table is an error.
         method: The test, such as `kci` or `split_kci`.
         **options: Passed on to it.
     """
@@ -34,9 +38,23 @@ class CITest(Queries):
         **kwargs: Any,
     ) -> bool:
         """True if no dependence is found."""
+        self._check_table()
         given = sorted(Z, key=self.data.columns.get_loc)
         _latest.result = self.result(self.data[[X]], self.data[[Y]], self.data[given])
         return self.p_value_ > significance_level
+
+    is_independent = __call__  # the name by which FisherC asks
+
+    def _check_table(self) -> None:
+        """pgmpy hands a callable no data, so only its running functions show what it was given."""
+        for frame in _pgmpy_frames():
+            held = frame.f_locals
+            table = held.get("data", held.get("X"))
+            asks = held.get("ci_test") is self and isinstance(table, pd.DataFrame)
+            if asks and not _holds_columns(self.data, table):
+                raise ValueError(
+                    "pgmpy was given another table than this CITest: make a CITest(data) for each"
+                )
 
     @property
     def p_value_(self) -> float:
@@ -47,3 +65,19 @@ class CITest(Queries):
     def effect_size_(self) -> float:
         """Of this thread's latest query."""
         return _latest.result.effect_size
+
+
+def _pgmpy_frames() -> Iterator[FrameType]:
+    """Of every thread, since a parallel search asks from workers while `fit` waits."""
+    frame: FrameType | None
+    for frame in sys._current_frames().values():
+        while frame is not None:
+            if frame.f_globals.get("__name__", "").startswith("pgmpy."):
+                yield frame
+            frame = frame.f_back
+
+
+def _holds_columns(data: pd.DataFrame, table: pd.DataFrame) -> bool:
+    return all(
+        name in data and np.array_equal(column, data[name]) for name, column in table.items()
+    )

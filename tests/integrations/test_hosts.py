@@ -52,6 +52,35 @@ def test_pgmpy_recovers_the_graph(table, variant):
     assert test.p_value_ < 0.001 < test.effect_size_
 
 
+@pytest.mark.parametrize("variant", ["stable", "parallel"])
+def test_pgmpy_fitted_on_another_table_is_refused(table, variant):
+    discovery = pytest.importorskip("pgmpy.causal_discovery")
+    search = discovery.PC(variant, pgmpy.CITest(table), n_jobs=2, show_progress=False)
+    with pytest.raises(ValueError, match="another table than this CITest"):
+        search.fit(table.assign(b=table["b"].to_numpy()[::-1]))
+    assert len(search.fit(table[["b", "a"]]).skeleton_.edges()) == 1
+
+
+def test_pgmpys_fisher_c_rejects_only_the_wrong_graph(table):
+    metrics = pytest.importorskip("pgmpy.metrics")
+    from pgmpy.base import DAG
+
+    fisher = metrics.FisherC(ci_test=pgmpy.CITest(table), show_progress=False)
+    right, wrong = (DAG(list(map(tuple, e.split()))) for e in ("ab bc dc", "ac cb db"))
+    assert fisher.evaluate(table, right) > 0.01 > fisher.evaluate(table, wrong)
+
+
+def test_causal_learn_refuses_missing_values_and_unknown_options(table):
+    search = pytest.importorskip("causallearn.search.ConstraintBased.PC")
+    from circe_torch.integrations import causallearn
+
+    causallearn.register()
+    with pytest.raises(ValueError, match="cannot serve mvpc=True"):
+        search.pc(table.mask(table > 2).to_numpy(), 0.05, "circe_kci", mvpc=True)
+    with pytest.raises(TypeError, match="no option 'sede'"):
+        search.pc(table.to_numpy(), 0.05, "circe_kci", sede=1)
+
+
 def test_dowhy_finds_violations_only_in_the_wrong_graph(table):
     falsify = pytest.importorskip("dowhy.gcm.falsify")
     from networkx import DiGraph
