@@ -1,38 +1,84 @@
 """Group the rows of a table by the dependence structure that they come from."""
 
 from numbers import Integral
+from typing import Literal
 
 import numpy as np
+import torch
 from sklearn.cluster import KMeans
 
-from circe_torch.inputs import Data
-from circe_torch.structure.kernel import DependenceFeatures, Form, dependence_kernel, require_form
+from circe_torch.checks import check_seed
+from circe_torch.inputs import Data, Encoder, Variable, read_aligned, standardise, varying_columns
+from circe_torch.structure.kernel import DependenceFeatures, Form, dependence_kernel
+from circe_torch.structure.mixture import mixture_labels
 
 RESTARTS = 10
 MAX_PASSES = 300
 
+MIXTURE_COLUMNS = 64
+"""The search for graphs is cubic in the columns, and the kernel only quadratic."""
+
+MAX_INDICATORS = 8
+"""For a column of labels, so that it does not outweigh the numbers."""
+
 
 def cluster(
-    table: Data, n_clusters: int, *, alpha: float = 0.05, form: Form = "features", seed: int = 0
+    table: Data,
+    n_clusters: int,
+    *,
+    alpha: float | None = None,
+    form: Literal["mixture"] | Form | None = None,
+    seed: int = 0,
 ) -> np.ndarray:
-    """Label the rows of an (n, m) table by kernel k-means with the `DependenceKernel`.
+    """Label the rows of an (n, m) table by the mechanism that they come from.
 
-    The best of ten starts is kept. With the default form this is k-means on the
-    `DependenceFeatures`, which needs no n×n matrix.
+    Args:
+        table: Numbers count as quantities; text, categories and `as_labels` as labels.
+        n_clusters: The number of mechanisms.
+        alpha: The level behind the `DependenceKernel`, 0.05 unless set.
+        form: ``"mixture"`` fits a sparse causal model to each cluster, xⱼ = fⱼ(parents) + noise,
+            by EM. ``"features"`` and ``"code"`` are kernel k-means with that form of the
+            `DependenceKernel`. The default is the mixture, or ``"features"`` if ``alpha`` is set
+            or there are more than 64 columns.
+        seed: Fixes the starts.
 
     Example:
         >>> table = np.random.default_rng(0).normal(size=(200, 4))
         >>> table[:100, 1], table[100:, 3] = table[:100, 0], table[100:, 2]
-        >>> cluster(table, n_clusters=2).shape
-        (200,)
+        >>> labels = cluster(table, n_clusters=2)
+        >>> bool(abs(labels[:100].mean() - labels[100:].mean()) > 0.9)
+        True
     """
-    require_form(form)
+    check_seed(seed)
+    if form not in (None, "mixture", "features", "code"):
+        raise ValueError(f'form must be "mixture", "features" or "code", got {form!r}')
+    if form == "mixture" and alpha is not None:
+        raise ValueError('alpha belongs to the kernel, and form="mixture" has none')
+    if form == "mixture" or (form is None and alpha is None):
+        columns = _standardised(table)
+        if form == "mixture" or columns.shape[1] <= MIXTURE_COLUMNS:
+            _require_clusters(n_clusters, len(columns))
+            if n_clusters == 1:
+                return np.zeros(len(columns), dtype=np.intp)
+            return mixture_labels(columns, n_clusters, seed)
+    alpha = 0.05 if alpha is None else alpha
     if form == "code":
         return kernel_k_means(dependence_kernel(table, alpha=alpha, form=form), n_clusters, seed)
     features = DependenceFeatures(alpha).fit_transform(table)
     _require_clusters(n_clusters, len(features))
     k_means = KMeans(n_clusters, n_init=RESTARTS, random_state=seed, copy_x=False)
     return k_means.fit_predict(features).astype(np.intp)
+
+
+def _standardised(table: Data) -> np.ndarray:
+    (read,) = read_aligned(2, table=table)
+    variable = Variable(read.values, read.schema.declared_only())
+    if varying_columns(variable.values).sum() < 2:
+        raise ValueError("dependence needs a table with at least 2 columns that vary")
+    encoder = Encoder.fit(variable, max_indicators=MAX_INDICATORS, drop_binary=True)
+    numbers, labels = encoder.numbers(variable.values), encoder.indicators(variable.values)
+    labels = standardise(labels[:, varying_columns(labels)])
+    return torch.cat([numbers, labels], 1).cpu().numpy()
 
 
 def kernel_k_means(kernel: np.ndarray, n_clusters: int, seed: int = 0) -> np.ndarray:

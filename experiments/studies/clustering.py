@@ -8,6 +8,7 @@ from numpy.random import Generator
 from scipy.spatial.distance import pdist, squareform
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
+from sklearn.mixture import GaussianMixture
 
 from circe_torch.structure import cluster
 from circe_torch.structure.clustering import RESTARTS, kernel_k_means
@@ -25,9 +26,15 @@ def run(seed: int, trials: int) -> Findings:
     generators = {"linear": _linear, "nonlinear": _nonlinear, "zero-mean": _zero_mean}
     methods: dict[str, Callable[[np.ndarray], np.ndarray]] = {
         "cluster": partial(cluster, n_clusters=CLUSTERS, seed=seed),
+        'cluster, form="features"': partial(
+            cluster, n_clusters=CLUSTERS, form="features", seed=seed
+        ),
         'cluster, form="code"': partial(cluster, n_clusters=CLUSTERS, form="code", seed=seed),
         "RBF kernel": lambda table: kernel_k_means(_rbf(table), CLUSTERS, seed),
         "k-means": KMeans(CLUSTERS, n_init=RESTARTS, random_state=seed).fit_predict,
+        "Gaussian mixture": GaussianMixture(
+            CLUSTERS, n_init=RESTARTS, random_state=seed
+        ).fit_predict,
     }
     table, truth = [], np.arange(CLUSTERS).repeat(ROWS)
     for data, generate in generators.items():

@@ -24,6 +24,7 @@ from circe_torch.structure import (
 )
 from circe_torch.structure.clustering import kernel_k_means
 from circe_torch.structure.graphs import critical_value
+from circe_torch.structure.sparse_graphs import grow_graphs
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 FORMS = ["features", "code"]
@@ -168,7 +169,7 @@ def test_kernel_works_in_scikit_learn_estimators():
     )
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [*FORMS, "mixture"])
 def test_cluster_separates_structures_and_repeats_itself(form):
     rng = np.random.default_rng(0)
     truth = np.arange(150) % 3
@@ -176,6 +177,41 @@ def test_cluster_separates_structures_and_repeats_itself(form):
     labels = cluster(table, 3, form=form)
     assert adjusted_rand_score(truth, labels) > 0.9
     assert np.array_equal(labels, cluster(table, 3, form=form))
+
+
+def halves(link, seed=0):
+    """One link in the first 200 rows, and the same between other columns in the rest."""
+    table = np.random.default_rng(seed).normal(size=(400, 4))
+    table[:200, 1] = link(table[:200, 0]) + 0.05 * table[:200, 1]
+    table[200:, 3] = link(table[200:, 2]) + 0.05 * table[200:, 3]
+    return table
+
+
+@pytest.mark.parametrize("link", [np.square, np.negative, np.abs, np.tanh])
+def test_cluster_finds_mechanisms_that_overlap(link):
+    assert adjusted_rand_score(np.arange(400) // 200, cluster(halves(link), 2)) > 0.75
+
+
+def test_discrete_columns_and_outliers_claim_no_cluster():
+    table, rng = pd.DataFrame(halves(np.square)), np.random.default_rng(1)
+    table.iloc[[3, 250], 0] = -9999
+    table["coin"], table["site"] = rng.integers(2, size=400), rng.choice(list("abc"), 400)
+    assert adjusted_rand_score(np.arange(400) // 200, cluster(table, 2)) > 0.75
+
+
+def test_a_grown_graph_is_acyclic_and_its_regressions_are_least_squares():
+    x = np.random.default_rng(0).normal(size=(500, 4))
+    x[:, 1] += x[:, 0] ** 2
+    x[:, 2] += x[:, 1] - x[:, 0]
+    terms = np.hstack([x, x**2])
+    covariances = np.cov(terms.T, bias=True)[None]
+    graphs = grow_graphs(covariances, np.array([500.0]), np.zeros(4))
+    weights = graphs.to_residuals[0]
+    chosen = np.abs(weights - np.eye(8, 4)) > 1e-12
+    assert not np.linalg.matrix_power(chosen[:4] | chosen[4:], 4).any()
+    assert (chosen[4, 1], chosen[:, 3].any()) == (True, False)
+    assert np.allclose((covariances[0] @ weights)[chosen], 0)
+    assert np.allclose((terms @ weights).var(0), graphs.variances[0])
 
 
 def test_kernel_k_means_leaves_no_cluster_empty():
@@ -191,6 +227,8 @@ def test_kernel_k_means_leaves_no_cluster_empty():
         (lambda x: dependence_kernel(x[:, 0]), "at least 2"),
         (lambda x: dependence_kernel(x[:, :2], x), "2 columns"),
         (lambda x: dependence_kernel(np.tile(x, (40, 1)), form="code"), "over the limit"),
+        (lambda x: cluster(x, 2, form="mixture", alpha=0.1), "alpha"),
+        (lambda x: cluster(x[:, 0], 2), "at least 2"),
         (lambda x: cluster(x, 301), "n_clusters"),
         (lambda x: DependenceFeatures().transform(x), "not fitted"),
         (lambda x: hamming_product(np.eye(2), np.eye(3)), "nodes"),
