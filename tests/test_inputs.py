@@ -230,3 +230,10 @@ def test_very_many_labels_get_random_codes():
     assert (encoder.width, features.norm(dim=1).tolist()) == (64, [1, 1, 1, 0])
     assert torch.equal(features[0], features[1])
     assert abs(features[0] @ features[2]) < 0.5
+
+
+def test_a_variable_can_be_declared_anew():
+    variable = read({"site": list("abab"), "age": [1.5, 2.5, 3.5, 4.5]}, "x")
+    again = read(as_labels(variable), "groups")
+    assert torch.equal(again.values, variable.values)
+    assert (again.schema.labels, again.schema.tables) == ((0, 1), {0: ("a", "b")})

@@ -49,13 +49,14 @@ class Column(NamedTuple):
     Attributes:
         kind: Set by a declaration, or by a type such as text or a category.
         text: The labels of a column of text, with None where one is missing.
-        integers: The column as it came, if it holds integers, which float64 may round.
+        integers: If it holds integers, which float64 may round: the matrix that it came in, and
+            its position there.
     """
 
     name: str = ""
     kind: Kind | None = None
     text: list[str | None] | None = None
-    integers: Any = None
+    integers: tuple[Any, int] | None = None
 
 
 class Parsed(NamedTuple):
@@ -81,6 +82,8 @@ def parse(data: Data, name: str, rows: int = 0) -> Parsed:
         return Parsed(torch.empty(rows, 0, dtype=torch.float64), ())
     if isinstance(data, Mapping):
         return _parse_mapping(data, name)
+    if hasattr(data, "as_parsed"):  # a variable that was read before
+        return data.as_parsed()
     if (series := _series_of(data, name)) is not None:
         return _parse_series(series, name, len(data))
     return _parse_array(_as_array(data, name), name)
@@ -125,7 +128,8 @@ def _parse_array(data: Tensor | np.ndarray, name: str) -> Parsed:
         if data.layout != torch.strided:
             _require_small(data.shape, name)
             data = data.to_dense()
-        data = (data.detach() if data.requires_grad else data).reshape(rows, width)
+        data = data.detach() if data.requires_grad else data
+        data = data if data.ndim == 2 else data.reshape(rows, width)
         values, whole = data.to(widest_float(data.device)), not data.is_floating_point()
     else:
         if np.ma.is_masked(data):
@@ -135,8 +139,8 @@ def _parse_array(data: Tensor | np.ndarray, name: str) -> Parsed:
             return _parse_columns(list(data.T), ("",) * width, name, rows)
         values = torch.from_numpy(np.array(data, dtype=np.float64, order="C"))
         whole = data.dtype.kind != "f"
-    if whole and data.dtype.itemsize == 8:
-        return Parsed(values, tuple(Column(integers=data[:, j]) for j in range(width)))
+    if whole:
+        return Parsed(values, tuple(Column(integers=(data, j)) for j in range(width)))
     return Parsed(values, (Column(),) * width)
 
 
@@ -191,7 +195,7 @@ def _parse_mapping(data: Mapping[str, Data], name: str) -> Parsed:
     return Parsed(torch.cat([x.to(device, widest_float(device)) for x in blocks], 1), columns)
 
 
-def _series_of(data: Data, name: str) -> list[nw.Series] | None:
+def _series_of(data: Data, name: str) -> list[Any] | None:
     """The columns of a frame or a series of any library; None if ``data`` is neither."""
     if isinstance(data, list | tuple):
         return None
@@ -209,48 +213,49 @@ def _series_of(data: Data, name: str) -> list[nw.Series] | None:
 
 
 def _parse_series(series: list[nw.Series], name: str, rows: int) -> Parsed:
-    arrays = [column.to_numpy() for column in series]
+    arrays, types = [column.to_numpy() for column in series], [type(c.dtype) for c in series]
     for j, column in enumerate(series):
         if arrays[j].ndim > 1:
             raise ValueError(f"{name} holds sequences: give each number a column of its own")
-        if arrays[j].dtype.kind == "f" and not column.dtype.is_float():  # nulls made them floats
+        if arrays[j].dtype.kind == "f" and not types[j].is_float():  # nulls made them floats
             arrays[j] = np.array(column.to_list(), dtype=object)
     names = tuple(column.name if isinstance(column.name, str) else "" for column in series)
-    parsed = _parse_columns(arrays, names, name, rows)
-    columns = (
-        column._replace(kind="label") if own.dtype in (nw.Categorical, nw.Enum) else column
-        for column, own in zip(parsed.columns, series, strict=True)
+    values, columns = _parse_columns(arrays, names, name, rows)
+    labelled = (
+        column._replace(kind="label") if issubclass(own, nw.Categorical | nw.Enum) else column
+        for column, own in zip(columns, types, strict=True)
     )
-    return Parsed(parsed.numbers, tuple(columns))
+    return Parsed(values, tuple(labelled))
 
 
 def _parse_columns(arrays: list[np.ndarray], names: Sequence[str], name: str, rows: int) -> Parsed:
-    values, columns = np.zeros((len(arrays), rows)), []
+    values, columns = np.full((len(arrays), rows), np.nan), []
     for j, array in enumerate(arrays):
-        known, typed = np.ones(rows, dtype=bool), array
+        known, typed = slice(None), array
         if array.dtype.kind == "O":
             known, typed = _unbox(array, describe_column(name, names, j))
         if typed.dtype.kind in "mM":
             typed = (typed - np.zeros((), typed.dtype)) / np.timedelta64(1, "s")
         if typed.dtype.kind == "c":
             raise ValueError(f"{name} holds complex numbers: pass their real and imaginary parts")
-        values[j, ~known] = np.nan
         if typed.dtype.kind in "biuf":
             values[j, known] = typed
-            columns.append(Column(names[j], integers=array if typed.dtype.kind in "iu" else None))
+            integers = (array[:, None], 0) if typed.dtype.kind in "iu" else None
+            columns.append(Column(names[j], integers=integers))
         else:
-            text = [str(x) if ok else None for x, ok in zip(array, known.tolist(), strict=True)]
-            columns.append(Column(names[j], "label", text))
+            values[j, known], text = 0, np.full(rows, None)
+            text[known] = list(map(str, typed))
+            columns.append(Column(names[j], "label", text.tolist()))
     return Parsed(torch.from_numpy(values.T.copy()), tuple(columns))
 
 
-def _unbox(objects: np.ndarray, place: str) -> tuple[np.ndarray, np.ndarray]:
-    """A mask of the objects that are not missing, and those, typed if numbers or dates."""
+def _unbox(objects: np.ndarray, place: str) -> tuple[Any, np.ndarray]:
+    """An index of the objects that are not missing, and those, typed if numbers or dates."""
     types = set(map(type, objects))
     if any(issubclass(kind, list | tuple | dict | np.ndarray | Tensor) for kind in types):
         raise ValueError(f"{place} holds sequences: give each number a column of its own")
     if types == {str}:
-        return np.ones(len(objects), dtype=bool), objects
+        return slice(None), objects
     missing = getattr(get_pandas(), "NA", None)
     known = np.array([x is not None and x is not missing and x == x for x in objects], dtype=bool)
     present = objects[known]

@@ -48,12 +48,13 @@ class Field:
 
 def infer_fields(parsed: Parsed) -> tuple[Field, ...]:
     """A field for each column of data that has no missing value."""
-    wide = len(parsed.columns) > WIDE and not any(parsed.names)
-    measurement = Field("", "number", guessed=True)
-    return tuple(
-        measurement if wide and column.kind is None else _infer(column, parsed.numbers[:, j])
-        for j, column in enumerate(parsed.columns)
-    )
+    columns = parsed.columns
+    if len(columns) > WIDE and not any(column.name for column in columns):
+        plain = Field("", "number", guessed=True)
+        return tuple(
+            [_infer(c, parsed.numbers[:, j]) if c.kind else plain for j, c in enumerate(columns)]
+        )
+    return tuple(_infer(column, parsed.numbers[:, j]) for j, column in enumerate(columns))
 
 
 def labels_of(column: Column, numbers: Tensor) -> list[str | None] | None:
@@ -63,7 +64,8 @@ def labels_of(column: Column, numbers: Tensor) -> list[str | None] | None:
     missing = numbers.isnan().tolist()
     if column.integers is None:
         return [None] * len(missing) if all(missing) else None
-    pairs = zip(column.integers.tolist(), missing, strict=True)
+    matrix, j = column.integers
+    pairs = zip(matrix[:, j].tolist(), missing, strict=True)
     return [None if unknown else str(integer) for integer, unknown in pairs]
 
 
@@ -117,7 +119,7 @@ def _infer(column: Column, numbers: Tensor) -> Field:
         return Field(column.name, "number")
     huge = column.integers is not None and numbers.abs().max() >= _EXACT_INTEGERS
     if column.text is not None or huge:
-        table = tuple(dict.fromkeys(filter(_is_known, labels_of(column, numbers) or ())))
+        table = tuple(map(str, dict.fromkeys(labels_of(column, numbers) or ())))
         # Huge integers that recur are identifiers. Others may be times, in nanoseconds.
         if column.kind == "label" or 2 * len(table) <= len(numbers):
             return Field(column.name, "label", table=table)
@@ -129,10 +131,6 @@ def _infer(column: Column, numbers: Tensor) -> Field:
         counts_up=kind == "either" and _counts_up(numbers),
         fractional=kind == "label" and bool(numbers.frac().any()),
     )
-
-
-def _is_known(label: str | None) -> bool:
-    return label is not None
 
 
 def _guess(numbers: Tensor) -> Kind:

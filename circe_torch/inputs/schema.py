@@ -8,7 +8,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from circe_torch.inputs.containers import Data, Declared, Kind, Parsed, describe_column, parse
+from circe_torch.inputs.containers import (
+    Column,
+    Data,
+    Declared,
+    Kind,
+    Parsed,
+    describe_column,
+    parse,
+)
 from circe_torch.inputs.kinds import Field, infer_fields, labels_of, varying_columns
 from circe_torch.state import record
 
@@ -21,7 +29,6 @@ class Schema:
         columns: The columns' names; empty strings where the data has none.
         labels: The positions of the labels, with the columns of either kind that count up.
         either: The positions of the columns that may hold labels or numbers.
-        guessed: Those whose kind was decided from their values.
         fractional: Those of labels such as 0.1.
         tables: The labels of each column of text, by its position.
     """
@@ -31,18 +38,16 @@ class Schema:
 
     def __post_init__(self) -> None:
         # Worked out once, because every training step reads them.
-        fields = list(enumerate(self.fields))
+        fields = [(j, field) for j, field in enumerate(self.fields) if field.kind != "number"]
         self.columns: tuple[str, ...]
         self.labels: tuple[int, ...]
         self.either: tuple[int, ...]
-        self.guessed: tuple[int, ...]
         self.fractional: tuple[int, ...]
         self.tables: dict[int, tuple[str, ...]]
         vars(self).update(
-            columns=tuple(field.name for field in self.fields),
+            columns=tuple([field.name for field in self.fields]),
             labels=tuple(j for j, field in fields if field.is_label),
             either=tuple(j for j, field in fields if field.kind == "either"),
-            guessed=tuple(j for j, field in fields if field.guessed),
             fractional=tuple(j for j, field in fields if field.fractional),
             tables={j: field.table for j, field in fields if field.table is not None},
         )
@@ -55,6 +60,11 @@ class Schema:
     @property
     def width(self) -> int:
         return len(self.fields)
+
+    @property
+    def guessed(self) -> tuple[int, ...]:
+        """The positions of the columns whose kind was decided from their values."""
+        return tuple(j for j, field in enumerate(self.fields) if field.guessed)
 
     @property
     def all_labels(self) -> bool:
@@ -119,8 +129,6 @@ class Schema:
         Numeric labels keep their value, text becomes a code, and what is missing becomes NaN.
         ``None`` gives ``rows`` rows of no columns.
         """
-        if isinstance(data, Variable):
-            return data.values
         return self.values_of(self.in_order(parse(data, self.name, rows)))
 
     def read(self, data: Data, rows: int = 0) -> "Variable":
@@ -145,7 +153,7 @@ class Schema:
     def values_of(self, parsed: Parsed) -> Tensor:
         """The matrix of columns that are in this schema's order."""
         values, columns = parsed
-        if any(c.text is not None and j not in self.tables for j, c in enumerate(columns)):
+        if len([c for c in columns if c.text]) > sum(bool(columns[j].text) for j in self.tables):
             raise ValueError(f"{self.name} holds text where fit saw numbers")
         # A smoothed or mixed label counts as the nearest class.
         soft = [
@@ -209,6 +217,16 @@ class Variable:
     @property
     def is_constant(self) -> bool:
         return not varying_columns(self.values).any()
+
+    def as_parsed(self) -> Parsed:
+        """The columns as `parse` would give them, so that they can be declared or joined anew."""
+        columns = []
+        for j, field in enumerate(self.schema.fields):
+            text: list[str | None] | None = None
+            if field.table is not None:
+                text = [field.table[code] for code in self.values[:, j].long().tolist()]
+            columns.append(Column(field.name, field.kind, text))
+        return Parsed(self.values, tuple(columns))
 
     def with_kinds(self, kinds: Mapping[int, Kind]) -> "Variable":
         """The same values, with these kinds declared, by position."""

@@ -141,7 +141,7 @@ def _take(parsed: Parsed, mask: Tensor) -> Parsed:
     columns = (
         column._replace(
             text=column.text and [column.text[row] for row in rows],
-            integers=None if column.integers is None else column.integers[rows],
+            integers=column.integers and (column.integers[0][rows], column.integers[1]),
         )
         for column in parsed.columns
     )
