@@ -92,7 +92,7 @@ def _wandb_run(config: DictConfig, settings: dict[str, Any], directory: Path) ->
     print(f"{config.experiment}, {label}, seed {config.seed}", file=sys.stderr)
     run = wandb.init(
         **config.wandb,
-        dir=directory,
+        dir=str(directory),
         config=settings,
         group=config.experiment,
         job_type=label,

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, IterableDataset
 
 from circe_torch.batches import pool, read_batch, to_host, unpadded_length
-from circe_torch.lightning.streams import ReadAhead
+from circe_torch.streams import ReadAhead
 
 # Bounds the indices drawn from a sampler, which may be endless.
 _MAX_BATCHES = 200_000

@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 
-from circe_torch import CIRCE, AuditCallback, DomainShiftModule
-from circe_torch.lightning import keep_labels_exact, sample_labels, streams
+from circe_torch import CIRCE, AuditCallback, DomainShiftModule, streams
+from circe_torch.lightning import keep_labels_exact, sample_labels
 from circe_torch.testing import audit
 
 
