@@ -1,17 +1,25 @@
-"""Fairness metrics, for labelled and continuous attributes alike.
+"""Fairness metrics for labelled and continuous attributes: single numbers, to log or rank by.
 
-The group metrics take each label of the nuisance as a group, and cut numbers at their quartiles.
-With several nuisance columns they report the worst one; for intersections, pass a combined label.
+Groups and rates are those of `circe_torch.testing.gaps`, which adds intervals and crossed cells.
+With several nuisance columns the metrics report the worst one. A group too small to judge is left
+out of a gap, provided that two others remain. A gap that no two groups have rows for is NaN.
 """
 
-from collections.abc import Iterator
-from dataclasses import replace
+import math
+from collections.abc import Iterable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from circe_torch.inputs import Data, Schema, Variable, as_labels, as_numbers, class_codes, read
+from circe_torch.inputs import Data, Variable, as_numbers, read
+from circe_torch.inputs.containers import require_same_order
+from circe_torch.inputs.kinds import FEW_VALUES
+from circe_torch.testing.gaps.bounds import Units
+from circe_torch.testing.gaps.grouping import Grouping, by_kind, by_value, column_of, cross
+from circe_torch.testing.gaps.measure import judged_groups, measure_shares
+from circe_torch.testing.gaps.rates import Classes, Outcome, Rate, align, define_rates
 
 _MAX_INTERACTIONS = 256
 
@@ -30,10 +38,9 @@ def parity_gap(decisions: Data, nuisance: Data) -> float:
         >>> parity_gap([1, 1, 1, 0], ["a", "a", "b", "b"])
         0.5
     """
-    return max(
-        _spread((tp + fp) / (tp + fp + tn + fn)).mean().item()
-        for tp, fp, tn, fn in _confusions(decisions, nuisance, decisions)
-    )
+    chosen, attributes = _read(decisions=decisions, nuisance=nuisance)
+    classes = _classes(chosen)
+    return _worst_column(attributes, Classes(_two_or_more(classes), classes.codes), Outcome())
 
 
 def odds_gap(decisions: Data, nuisance: Data, *, given: Data) -> float:
@@ -41,6 +48,8 @@ def odds_gap(decisions: Data, nuisance: Data, *, given: Data) -> float:
 
     It is 0 under equalised odds (Hardt et al., 2016). With more than two classes, the mean of each
     one's gap against the rest. A group without positives or negatives is left out of that rate.
+    Decisions coded 0 and 1 beside classes coded 1 and 2 are an error, unless they are declared with
+    `as_labels`.
 
     Args:
         decisions: Predicted classes, of shape (n,).
@@ -51,10 +60,25 @@ def odds_gap(decisions: Data, nuisance: Data, *, given: Data) -> float:
         >>> odds_gap([1, 0, 1, 1], ["a", "a", "b", "b"], given=[1, 0, 1, 0])
         1.0
     """
-    return max(
-        (_spread(tp / (tp + fn)) + _spread(fp / (fp + tn))).mean().item()
-        for tp, fp, tn, fn in _confusions(decisions, nuisance, given)
-    )
+    chosen, attributes, target = _read(decisions=decisions, nuisance=nuisance, given=given)
+    predicted, truth = _classes(chosen), _classes(target)
+    if chosen.schema.tables.keys() != target.schema.tables.keys() or (
+        chosen.schema.guessed and _are_shifted(predicted, truth)
+    ):
+        raise ValueError(
+            f"decisions has the classes {predicted.names[:5]}, but given has {truth.names[:5]}: "
+            "code them alike"
+        )
+    if (
+        chosen.schema.guessed
+        and len(predicted) <= 2
+        and len(truth) > FEW_VALUES
+        and not target.schema.labels
+    ):
+        raise ValueError("given must be classes, but holds amounts: see gaps")
+    classes = align(predicted.names, predicted.codes, _two_or_more(truth, predicted))
+    outcome = Outcome(truth, Classes(classes.names, truth.codes))
+    return _worst_column(attributes, classes, outcome)
 
 
 def worst_group_error(errors: Data, nuisance: Data, *, given: Data = None) -> float:
@@ -72,15 +96,11 @@ def worst_group_error(errors: Data, nuisance: Data, *, given: Data = None) -> fl
         >>> worst_group_error([0, 0, 1, 0], ["a", "a", "b", "b"], given=[0, 1, 0, 1])
         1.0
     """
-    values = _column(read(as_numbers(errors), "errors"))
-    classes = torch.zeros_like(values)
-    if given is not None:
-        classes = _column(_read_beside(values, as_labels(given), "given"))
-    cells = (
-        class_codes(torch.stack([classes, codes.double()], dim=1))
-        for codes in group_codes(_read_beside(values, nuisance, "nuisance"))
-    )
-    return max((cell.bincount(values) / cell.bincount()).max().item() for cell in cells)
+    values, attributes, target = _read(errors=as_numbers(errors), nuisance=nuisance, given=given)
+    classes = [by_value(_one_column(target))] if target.schema.width else []
+    cells = (cross(by_kind(attributes, j), *classes) for j in range(attributes.schema.width))
+    row_errors = column_of(_one_column(values))
+    return max(float((np.bincount(cell.codes, row_errors) / cell.rows).max()) for cell in cells)
 
 
 def nuisance_r2(scores: Data, nuisance: Data, *, given: Data = None) -> float:
@@ -100,10 +120,9 @@ def nuisance_r2(scores: Data, nuisance: Data, *, given: Data = None) -> float:
         >>> round(nuisance_r2(age**2, age), 1)  # their correlation is 0
         1.0
     """
-    values = read(as_numbers(scores), "scores").values.cpu()
-    values = values - values.mean(0)
-    controls = splines(_read_beside(values, given, "given"), pieces=8)
-    attributes = splines(_read_beside(values, nuisance, "nuisance"), pieces=4)
+    output, others, held = _read(scores=as_numbers(scores), nuisance=nuisance, given=given)
+    values = output.values.cpu() - output.values.cpu().mean(0)
+    controls, attributes = _splines(held, pieces=8), _splines(others, pieces=4)
     if controls.shape[1] * attributes.shape[1] <= min(_MAX_INTERACTIONS, len(values) // 10):
         both = (controls[:, :, None] * attributes[:, None, :]).flatten(1)
     else:
@@ -113,60 +132,67 @@ def nuisance_r2(scores: Data, nuisance: Data, *, given: Data = None) -> float:
     return max(0.0, 1 - after / before) if before > 1e-10 * values.square().mean() else 0.0
 
 
-def group_codes(variable: Variable) -> Iterator[Tensor]:
-    """For each column, the rows' groups 0, 1, ...: its labels, or the quartiles of its numbers."""
-    for index, column in enumerate(variable.values.cpu().T.contiguous()):
-        if index not in variable.schema.labels:
-            edges = _quantiles(column, 4)
-            # A value that fills a quarter by itself is a group by itself.
-            common = torch.isin(column, edges[1:][edges.diff() == 0])
-            column = 2 * torch.bucketize(column, edges[1:-1]) + common
-        yield column.unique(return_inverse=True)[1]
+def _read(**arguments: Data) -> list[Variable]:
+    """Unlike a test, a metric takes labels that never repeat, as in one batch of many classes."""
+    require_same_order(arguments)
+    (name, data), *others = arguments.items()
+    variables = [first := read(data, name)]
+    for name, data in others:
+        variables.append(variable := read(data, name, len(first)))
+        if len(variable) != len(first):
+            raise ValueError(f"{name} has {len(variable)} rows, but {len(first)} were expected")
+    return variables
 
 
-def _confusions(decisions: Data, nuisance: Data, target: Data) -> Iterator[Tensor]:
-    """For each nuisance column, the counts tp, fp, tn and fn, each of shape (groups, classes)."""
-    from torchmetrics.functional.classification import multiclass_stat_scores
-
-    predicted = read(as_labels(decisions), "decisions")
-    if predicted.schema.fractional:
-        raise ValueError("decisions must be classes, but holds fractions: threshold the scores")
-    column = _column(predicted)
-    _column(_read_beside(column, as_labels(target), "given"))
-    # The same table must number the classes of both, whatever the columns are called.
-    truth = _unnamed(predicted.schema).encode(target).cpu()[:, 0]
-    classes, (column, truth) = torch.stack([column, truth]).unique(return_inverse=True)
-    for codes in group_codes(_read_beside(column, nuisance, "nuisance")):
-        groups = codes.argsort().split(codes.bincount().tolist())
-        counts = [
-            multiclass_stat_scores(
-                column[rows], truth[rows], max(2, len(classes)), average=None, validate_args=False
-            )
-            for rows in groups
-        ]
-        yield torch.stack(counts).double().permute(2, 0, 1)[:4]
-
-
-def _unnamed(schema: Schema) -> Schema:
-    return Schema("given", (replace(schema.fields[0], name=""),))
-
-
-def _spread(rates: Tensor) -> Tensor:
-    """Each column's largest value minus its smallest, ignoring NaN."""
-    return (rates.nan_to_num(0.0).amax(0) - rates.nan_to_num(1.0).amin(0)).clamp(min=0)
-
-
-def _column(variable: Variable) -> Tensor:
+def _one_column(variable: Variable) -> Variable:
     if variable.schema.width != 1:
         raise ValueError(f"{variable.schema.name} must be one column, got {variable.schema.width}")
-    return variable.values.cpu()[:, 0]
-
-
-def _read_beside(other: Tensor, data: Data, name: str) -> Variable:
-    variable = read(data, name, len(other))
-    if len(variable) != len(other):
-        raise ValueError(f"{name} has {len(variable)} rows, but {len(other)} were expected")
     return variable
+
+
+def _classes(variable: Variable) -> Grouping:
+    if _one_column(variable).values.frac().any():
+        advice = "threshold the scores" if variable.schema.name == "decisions" else "see gaps"
+        raise ValueError(f"{variable.schema.name} must be classes, but holds fractions: {advice}")
+    return by_value(variable)
+
+
+def _are_shifted(first: Grouping, second: Grouping) -> bool:
+    """Whether two sets of numbered classes differ as 0, 1 and 1, 2 do, or 0, 1 and -1, 1."""
+    if len(first) != len(second) or len(first) < 2 or first.names == second.names:
+        return False
+    steps = np.array(first.names, dtype=float) - np.array(second.names, dtype=float)
+    return len(first) == 2 or bool(np.ptp(steps) == 0)
+
+
+def _two_or_more(*classes: Grouping) -> list[str]:
+    """The classes' names. A lone class is given another, which no row has."""
+    names = list(dict.fromkeys(name for grouping in classes for name in grouping.names))
+    return names if len(names) > 1 else [*names, f"not {names[0]}"]
+
+
+def _worst_column(attributes: Variable, decisions: Classes, outcome: Outcome) -> float:
+    """The largest over columns of the mean over classes of the sum of a class's gaps."""
+    all_units = [Units(by_kind(attributes, j), None) for j in range(attributes.schema.width)]
+    by_class: dict[str, np.ndarray] = {}
+    for rate in define_rates(decisions, outcome):
+        if rate.compared:
+            label = rate.name.partition(" ")[2]
+            spreads = [_spread(units, rate) for units in all_units]
+            by_class[label] = by_class.get(label, 0) + np.array(spreads)
+    means = (_known(column) for column in np.transpose(list(by_class.values())))
+    return max((float(np.mean(known)) for known in means if known), default=math.nan)
+
+
+def _spread(units: Units, rate: Rate) -> float:
+    shares = measure_shares(units, rate)
+    judged = shares.estimate[judged_groups(shares)]
+    rates = judged if len(judged) > 1 else _known(shares.estimate)
+    return float(np.ptp(rates)) if len(rates) > 1 else math.nan
+
+
+def _known(values: Iterable[float]) -> list[float]:
+    return [value for value in values if not math.isnan(value)]
 
 
 def _quantiles(column: Tensor, pieces: int) -> Tensor:
@@ -174,7 +200,7 @@ def _quantiles(column: Tensor, pieces: int) -> Tensor:
     return column.sort().values[positions]
 
 
-def splines(variable: Variable, pieces: int) -> Tensor:
+def _splines(variable: Variable, pieces: int) -> Tensor:
     """A constant, an indicator for each label, and a ramp between each pair of quantiles."""
     basis = [torch.ones(len(variable), 1, dtype=torch.float64)]
     for index, column in enumerate(variable.values.cpu().double().T):
@@ -186,12 +212,8 @@ def splines(variable: Variable, pieces: int) -> Tensor:
     return torch.cat(basis, dim=1)
 
 
-def least_squares(values: Tensor, basis: Tensor) -> tuple[Tensor, int]:
-    """The residuals of `values` on the columns of `basis`, and their degrees of freedom."""
-    fit = torch.linalg.lstsq(basis.T @ basis, basis.T @ values, rcond=1e-12, driver="gelsd")
-    return values - basis @ fit.solution, len(values) - int(fit.rank)
-
-
 def _residual_variance(values: Tensor, basis: Tensor) -> float:
-    residuals, freedom = least_squares(values, basis)
-    return residuals.square().sum().item() / freedom if freedom > 0 else float("nan")
+    fit = torch.linalg.lstsq(basis.T @ basis, basis.T @ values, rcond=1e-12, driver="gelsd")
+    freedom = len(values) - int(fit.rank)
+    squares = (values - basis @ fit.solution).square().sum().item()
+    return squares / freedom if freedom > 0 else math.nan

@@ -48,7 +48,7 @@ def report_sweep(directory: Path) -> str:
 
     if failures := [_failure(folder) for folder in folders if folder not in finished]:
         text.append("\n".join(["\nUnfinished jobs", *failures]))
-        page.verdict("Unfinished jobs", failures, alarming=True)
+        page.verdict("Unfinished jobs", failures, tone="bad")
     page.write(directory / REPORT)
     return "\n".join([*text, f"\nReport: {directory / REPORT}"])
 

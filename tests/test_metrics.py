@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 import torch
 
+from circe_torch import as_labels
 from circe_torch.metrics import nuisance_r2, odds_gap, parity_gap, worst_group_error
 
 
@@ -24,8 +25,34 @@ def test_gaps_equal_their_definitions(seed, classes):
     )
 
 
-def test_a_group_without_positives_is_left_out_of_that_rate():
-    assert odds_gap([1, 0, 0, 1], ["a", "a", "b", "b"], given=[1, 0, 0, 0]) == 0.5
+def test_a_group_without_positives_cannot_be_compared_on_that_rate():
+    decisions, group, target = [1, 0, 0, 1, 1, 0], list("aabbcc"), [1, 0, 0, 0, 1, 0]
+    assert odds_gap(decisions, group, given=target) == 0.5
+    assert np.isnan(odds_gap(decisions[:4], group[:4], given=target[:4]))
+
+
+def test_two_stray_rows_do_not_set_a_gap():
+    decisions, group = [1, 0] * 50 + [1, 1], ["f"] * 50 + ["m"] * 50 + ["?"] * 2
+    assert parity_gap(decisions, group) == 0
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ([1, 2] * 20, "code them alike"),
+        ([-1, 1] * 20, "code them alike"),
+        (["no", "yes"] * 20, "code them alike"),
+        (np.linspace(0, 1, 40), "holds fractions"),
+        (np.arange(40) * 7, "holds amounts"),
+    ],
+)
+def test_decisions_and_outcomes_must_be_the_same_classes(target, message):
+    with pytest.raises(ValueError, match=message):
+        odds_gap([0, 0, 1, 1] * 10, ["a"] * 20 + ["b"] * 20, given=target)
+
+
+def test_declared_labels_share_one_numbering_whichever_of_them_a_batch_holds():
+    assert odds_gap(as_labels([0, 1, 1, 1]), list("aabb"), given=[1, 2, 1, 2]) == 0.5
 
 
 def test_classes_may_be_words_in_any_order():

@@ -4,21 +4,23 @@ from xml.etree import ElementTree
 
 from matplotlib.figure import Figure
 
-from circe_torch.report import Page, plain_text
+from circe_torch.report import Page, Ranged, plain_text
 
 MARKUP = '<b title="x">{{ 1 + 1 }} & co</b>'
 
 
 def test_markup_in_any_place_stays_text():
     page = Page(MARKUP, MARKUP)
-    page.verdict(MARKUP, [MARKUP], alarming=True)
+    page.verdict(MARKUP, [MARKUP], tone="bad")
     page.heading(MARKUP)
     page.text(MARKUP)
+    page.note(MARKUP)
+    page.table([{"a": Ranged(MARKUP, MARKUP)}])
     page.table([{MARKUP: MARKUP}])
     page.figure(Figure(), MARKUP)
     html = page.render()
     assert "<b " not in html
-    assert html.count("&lt;b title=&#34;x&#34;&gt;{{ 1 + 1 }} &amp; co&lt;/b&gt;") == 11
+    assert html.count("&lt;b title=&#34;x&#34;&gt;{{ 1 + 1 }} &amp; co&lt;/b&gt;") == 14
 
 
 def test_a_figure_draws_names_as_written_and_needs_no_other_file():

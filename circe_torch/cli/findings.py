@@ -1,9 +1,8 @@
-"""Running the tests of an audit: all nuisances together, then each one alone."""
+"""Running an audit: the gaps, then the test of all nuisances together and of each one alone."""
 
 import inspect
-import math
+from argparse import Namespace
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,12 @@ import pandas as pd
 import torch
 
 from circe_torch import testing
-from circe_torch.checks import check_alpha
-from circe_torch.cli.gaps import Gaps, measure_gaps
+from circe_torch.cli.models import Models, measure_models
 from circe_torch.cli.question import Question
-from circe_torch.inputs import Data, Variable, as_numbers, read
+from circe_torch.inputs import Data, Variable, as_numbers
 from circe_torch.sampling import seeded
+from circe_torch.strict_json import without_nan
+from circe_torch.testing.gaps.measure import check_settings
 from circe_torch.testing.question import enough_draws
 from circe_torch.testing.result import IndependenceResult
 
@@ -33,6 +33,7 @@ class Finding:
     columns: list[str]
     result: IndependenceResult
     p_value: float
+    inconclusive: bool
 
     @property
     def rejected(self) -> bool:
@@ -41,35 +42,26 @@ class Finding:
 
 @dataclass(frozen=True)
 class Findings:
-    """An audit's tests, the first of which takes all the nuisances together."""
+    """An audit's gaps, and its tests, the first of which takes all the nuisances together."""
 
     question: Question
+    models: Models
     tests: list[Finding]
 
     @property
     def overall(self) -> IndependenceResult:
         """The joint test's result, with the smallest of the corrected p-values."""
-        return replace(self.tests[0].result, p_value=min(test.p_value for test in self.tests))
+        p_value = min(test.p_value for test in self.tests)
+        doubt = any(t.inconclusive for t in self.tests) and not any(t.rejected for t in self.tests)
+        return replace(self.tests[0].result, p_value=p_value, inconclusive=doubt)
 
     @property
     def rejected(self) -> bool:
         return self.overall.rejected
 
-    @cached_property
-    def gaps(self) -> dict[str, Gaps]:
-        """The gaps between the groups of each nuisance column that was tested alone."""
-        frame, roles = self.question.frame, self.question.roles
-        given = read_columns(self.question, "given")
-        names = [test.columns[0] for test in self.tests if len(test.columns) == 1]
-        return {
-            name: measure_gaps(
-                frame[roles["features"]],
-                frame[name],
-                read_columns(self.question, "nuisance", [name]),
-                given,
-            )
-            for name in names
-        }
+    @property
+    def inconclusive(self) -> bool:
+        return self.overall.inconclusive
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON."""
@@ -79,6 +71,7 @@ class Findings:
                 "p_value": test.p_value,
                 "uncorrected_p_value": test.result.p_value,
                 "rejected": test.rejected,
+                "inconclusive": test.inconclusive,
                 "effect_size": test.result.effect_size,
             }
             for test in self.tests
@@ -86,12 +79,20 @@ class Findings:
         question = self.question
         asked = {"file": question.source, "roles": question.roles}
         extra = {"dropped_rows": question.dropped_rows, "tests": tests}
-        return _without_nan(asked | self.overall.to_dict() | extra)
+        return without_nan(asked | self.overall.to_dict() | extra | self.models.to_dict())
 
 
-def investigate(question: Question, method: str, alpha: float, seed: int) -> Findings:
+def investigate(question: Question, options: Namespace) -> Findings:
+    """Measure the gaps first, since they are quick and may refuse the options; then test."""
+    check_settings(options.threshold, options.tolerance, options.min_rows, options.alpha)
+    models = measure_models(question, options)
+    return Findings(
+        question, models, _run_tests(question, options.test, options.alpha, options.seed)
+    )
+
+
+def _run_tests(question: Question, method: str, alpha: float, seed: int) -> list[Finding]:
     """Run the test called `method` on the nuisances together and one by one."""
-    check_alpha(alpha)
     nuisances = question.roles["nuisance"]
     subsets = [nuisances]
     if 1 < len(nuisances) <= MAX_SEPARATE:
@@ -104,30 +105,19 @@ def investigate(question: Question, method: str, alpha: float, seed: int) -> Fin
         if question.roles[role]:
             if role not in parameters:
                 raise ValueError(f"--test {method} takes no --{role}")
-            options[role] = read_columns(question, role)
+            options[role] = question.read(role) if role == "given" else question.subjects
     if "draws" in parameters:
         options["draws"] = enough_draws(alpha / len(subsets))  # the level once it is corrected
         if options["draws"] > _MAX_DRAWS:
             smallest = 5 * len(subsets) / (_MAX_DRAWS + 1)
             raise ValueError(f"--alpha must be at least {smallest:g} for this test, got {alpha:g}")
 
-    features = read_columns(question, "features")
+    features = question.read("features")
     with testing.RegressionCache(_CACHE_BYTES).active():  # the features are regressed only once
-        results = [run(features, read_columns(question, "nuisance", s), **options) for s in subsets]
+        results = [run(features, question.read("nuisance", s), **options) for s in subsets]
     corrected = holm([result.p_value for result in results])
-    return Findings(question, list(map(Finding, subsets, results, corrected)))
-
-
-def read_columns(question: Question, role: str, names: list[str] | None = None) -> Variable:
-    """A role's columns, or these among them, read as the tests read them."""
-    names = question.roles[role] if names is None else names
-    variable = read(question.frame[names], role)
-    numbers = set(question.numbers)
-    if role == "features":  # a score from 1 to 10 has few values, but their order matters
-        frame = question.frame
-        guessed = (names[j] for j in variable.schema.labels if j in variable.schema.guessed)
-        numbers |= {name for name in guessed if frame[name].nunique() > 2}
-    return variable.with_kinds({j: "number" for j, name in enumerate(names) if name in numbers})
+    doubts = [result.inconclusive for result in results]
+    return list(map(Finding, subsets, results, corrected, doubts))
 
 
 def _sequential(
@@ -163,12 +153,3 @@ def holm(p_values: list[float]) -> list[float]:
     order = np.argsort(p_values)
     scaled = np.array(p_values)[order] * np.arange(len(order), 0, -1)
     return np.maximum.accumulate(scaled).clip(max=1)[order.argsort()].tolist()
-
-
-def _without_nan(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_nan(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,28 +1,43 @@
 """The audit's HTML page."""
 
+import hashlib
 from itertools import groupby
 from typing import Any
 
 import pandas as pd
-from matplotlib.figure import Figure
 
-from circe_torch import __version__, metrics
-from circe_torch.cli import wording
-from circe_torch.cli.findings import Findings, read_columns
-from circe_torch.cli.gaps import Gaps
-from circe_torch.report import Page, plain_text
+from circe_torch import __version__
+from circe_torch.cli import rates_report, wording
+from circe_torch.cli.findings import Findings
+from circe_torch.report import Page
 
-_MAX_CLASSES = 4  # of `given`, to get a column each in the table of groups
 _MAX_LISTED = 8  # labels, or like columns, to be listed one by one
+_TONES: dict[Any, Any] = {
+    None: "neutral",
+    "within": "good",
+    "undecided": "doubtful",
+    "exceeds": "bad",
+}
 
 
-def build_report(findings: Findings) -> Page:
-    """The verdict first, then ever more technical sections."""
+def build_report(findings: Findings, command: str) -> Page:
+    """The decision and the largest gap first, then the rates, the test, and what was read."""
     page = Page(f"Audit of {findings.question.source}", wording.provenance(findings))
-    page.verdict(wording.headline(findings), wording.details(findings), findings.rejected)
+    models = findings.models
+    if models.gaps and models.worst:
+        headline, *details = wording.gap_paragraphs(findings)
+        if models.gaps.decision is None:
+            headline, stop, rest = headline.partition(". ")
+            headline, details = headline + stop.strip(), [rest, *details]
+        page.verdict(headline, details, _TONES[models.gaps.decision])
+        if len(models.all) > 1:
+            rates_report.add_models(page, findings)
+        rates_report.add_comparisons(page, models.gaps)
+        rates_report.add_rates(page, models.gaps)
+        rates_report.add_calibration(page, findings, models.worst)
+        page.heading("Is there any dependence at all?")
+        page.text("This test looks for a link of any kind and size. It does not enter the gaps.")
     _add_tests(page, findings)
-    for nuisance, gaps in findings.gaps.items():
-        _add_gaps(page, findings, nuisance, gaps)
     _add_evidence(page, findings)
     _add_regressions(page, findings)
     page.heading("How each column was read")
@@ -30,12 +45,22 @@ def build_report(findings: Findings) -> Page:
         "Labels are only told apart; numbers also have an order. --labels and --numbers override."
     )
     page.table(_describe_columns(findings))
-    page.text(f"Made by circe-audit {__version__}.")
+    if models.unmeasured:
+        page.note(f"No gaps were measured: {models.unmeasured}.")
+    page.heading("To repeat this audit")
+    page.note(f"Version {__version__}: {command}")
+    for path in findings.question.paths:
+        with path.open("rb") as file:
+            page.note(f"SHA-256 of {path.name}: {hashlib.file_digest(file, 'sha256').hexdigest()}")
     return page
 
 
 def _add_tests(page: Page, findings: Findings) -> None:
-    page.heading("Tests and effect sizes")
+    tone: Any = "bad" if findings.rejected else "doubtful" if findings.inconclusive else "neutral"
+    gated = findings.models.gaps is not None and findings.models.gaps.decision is not None
+    page.verdict(
+        wording.headline(findings), wording.details(findings), "neutral" if gated else tone
+    )
     several = len(findings.tests) > 1
     rows = []
     for test in findings.tests:
@@ -47,66 +72,6 @@ def _add_tests(page: Page, findings: Findings) -> None:
         "The effect size is near 0 without dependence and at most 1, whatever the number of rows."
         + " The p-values are corrected, by Holm's method, for running several tests." * several
     )
-
-
-def _add_gaps(page: Page, findings: Findings, nuisance: str, gaps: Gaps) -> None:
-    question, table = findings.question, gaps.table
-    page.heading(f"Gaps by {nuisance}")
-    among = wording.among(findings)
-    text = f"A gap is how far a group's {gaps.feature} lies above the average{among}."
-    if len(question.roles["features"]) > 1:
-        text += " Of all the features its gaps are the widest, partly by chance."
-    if table["gap"].isna().all():
-        text += " The gaps cannot be measured: the given columns reveal some of the groups."
-    page.text(text)
-
-    columns = {"Group": table.index, "Rows": table["rows"], "Average": table["mean"]}
-    given = question.frame[question.roles["given"]]
-    if given.shape[1] == 1 and given.iloc[:, 0].nunique() <= _MAX_CLASSES:
-        for label, values in gaps.values.groupby(given.iloc[:, 0], observed=True):
-            title = f"Average where {given.columns[0]} is {label}"
-            columns[title] = values.groupby(gaps.groups, observed=False).mean()
-    page.table(pd.DataFrame(columns | {"Gap": table["gap"]}).to_dict("records"))
-
-    if rates := _describe_rates(findings, nuisance):
-        page.text(rates)
-    if table["gap"].notna().all():
-        # The errors assume independent rows, which --groups denies.
-        ranges = not question.roles["groups"]
-        caption = f"Each group's gap in {gaps.feature}" + ", with its 95% range" * ranges + "."
-        page.figure(_plot_gaps(gaps, ranges), caption)
-
-
-def _describe_rates(findings: Findings, nuisance: str) -> str | None:
-    """The usual fairness gaps, where the feature is a yes-or-no decision."""
-    question = findings.question
-    features, given = (question.frame[question.roles[role]] for role in ("features", "given"))
-    if features.shape[1] != 1 or features.iloc[:, 0].nunique() != 2:
-        return None
-    decisions, groups = features.iloc[:, 0], findings.gaps[nuisance].groups
-    parity = metrics.parity_gap(decisions, groups)
-    text = f"Decision rates differ between groups by up to {100 * parity:.1f} points (parity gap)."
-    if given.shape[1] == 1 and set(given.iloc[:, 0]) == set(decisions):
-        odds = metrics.odds_gap(decisions, groups, given=given.iloc[:, 0])
-        text += (
-            " The widest gaps in the true and in the false positive rate add up to "
-            f"{100 * odds:.1f} points (odds gap)."
-        )
-    return text
-
-
-def _plot_gaps(gaps: Gaps, ranges: bool) -> Figure:
-    table = gaps.table
-    figure = Figure(figsize=(7.5, 0.9 + 0.3 * len(table)), layout="constrained")
-    axes = figure.subplots()
-    places = range(len(table))
-    axes.axvline(0, color="grey", linewidth=0.8)
-    errors = 1.96 * table["error"] if ranges else None
-    axes.errorbar(table["gap"], places, xerr=errors, fmt="o", color="#2f6fb3")
-    axes.set_yticks(places, [plain_text(name) for name in table.index])
-    axes.set(xlabel=f"gap in {plain_text(gaps.feature)}", ylim=(len(table) - 0.5, -0.5))
-    axes.spines[["top", "right"]].set_visible(False)
-    return figure
 
 
 def _add_evidence(page: Page, findings: Findings) -> None:
@@ -149,16 +114,17 @@ def _add_regressions(page: Page, findings: Findings) -> None:
 def _describe_columns(findings: Findings) -> list[dict[str, Any]]:
     question, rows = findings.question, []
     for role, names in question.roles.items():
-        labels = {names[j] for j in read_columns(question, role).schema.labels}
-        for is_label, run in groupby(names, lambda name: name in labels or role == "groups"):  # noqa: B023
-            alike = list(run)
+        variable = question.read(role)
+        kinds = [variable.select([j]).schema.describe() for j in range(len(names))]
+        for kind, run in groupby(zip(names, kinds, strict=True), lambda pair: pair[1]):
+            alike, is_label = [name for name, _ in run], kind == "labels"
             pooled = len(alike) > _MAX_LISTED and not is_label
             for block in [alike] if pooled else [[name] for name in alike]:
                 rows.append(
                     {
                         "Column": wording.listing(block, "and"),
                         "Role": role,
-                        "Read as": "labels" if is_label else "numbers",
+                        "Read as": kind,
                         "Values": _describe_values(question.frame[block], is_label),
                     }
                 )
@@ -169,6 +135,8 @@ def _describe_values(frame: pd.DataFrame, is_label: bool) -> str:
     if not is_label:
         return f"from {frame.min().min():,.6g} to {frame.max().max():,.6g}"
     counts = frame.iloc[:, 0].value_counts()
+    if len(counts) > _MAX_LISTED**2:  # identifiers, which a report should not pass on
+        return f"{len(counts):,} different"
     listed = [f"{label} ({count:,})" for label, count in counts.head(_MAX_LISTED).items()]
     rest = len(counts) - len(listed)
     return ", ".join(listed) + (f" and {rest:,} more" if rest else "")

@@ -3,32 +3,50 @@
 import textwrap
 
 from circe_torch.cli.findings import Finding, Findings
+from circe_torch.testing.gaps.wording import describe, points
 
 _ALL_EXPLAINED = 0.99  # R²
+_OFTEN = 0.5  # a p-value above this is not worth a percentage
 _FEW = 4  # columns, to be named one by one
-_SOLID_GROUP = 30  # rows; a smaller group's average is too noisy to headline
 
 
 def summary(findings: Findings) -> str:
-    """What the command prints."""
-    paragraphs = [headline(findings), *details(findings)]
-    blocks = [textwrap.fill(paragraph, 100, break_on_hyphens=False) for paragraph in paragraphs]
+    """What the command prints. Under a tolerance the gaps come first, and otherwise the test."""
+    test = [_wrap(paragraph) for paragraph in (headline(findings), *details(findings))]
     if len(findings.tests) > 1:
         width = max(len(subject(test)) for test in findings.tests)
         lines = [
             f"  {subject(test):{width}}  {outcome(test):19}  p = {test.p_value:.3g}"
             for test in findings.tests
         ]
-        blocks.append("\n".join([f"Corrected for running {len(lines)} tests:", *lines]))
+        test.append("\n".join([f"Corrected for running {len(lines)} tests:", *lines]))
+    gaps = [_wrap(paragraph) for paragraph in gap_paragraphs(findings)]
+    if len(findings.models.all) > 1:
+        gaps.append(_side_by_side(findings))
+    gated = findings.models.gaps is not None and findings.models.gaps.decision is not None
     read_as = "; ".join(f"{role}: {kind}" for role, kind in findings.overall.columns.items())
-    blocks.append(f"{provenance(findings)}\nRead as {read_as}.")
-    return "\n\n".join(blocks)
+    footer = f"{provenance(findings)}\nRead as {read_as}."
+    return "\n\n".join([*(gaps + test if gated else test + gaps), footer])
+
+
+def gap_paragraphs(findings: Findings) -> list[str]:
+    """The decision and the largest gap; nothing if no gaps were measured."""
+    models = findings.models
+    if models.gaps is None:
+        return []
+    whose = [f"These figures are of {models.worst}."] if len(models.all) > 1 else []
+    return describe(models.gaps) + whose
 
 
 def headline(findings: Findings) -> str:
     """The verdict in one sentence."""
     roles = findings.question.roles
     features = listing(roles["features"], "and")
+    if findings.inconclusive:
+        return (
+            f"Inconclusive: these rows cannot tell whether there is a link between {features} and "
+            f"{listing(roles['nuisance'], 'or')}{among(findings)}."
+        )
     if not findings.rejected:
         return (
             f"No dependence found: these rows show no clear link between {features} and "
@@ -45,14 +63,25 @@ def headline(findings: Findings) -> str:
 def details(findings: Findings) -> list[str]:
     """How strong the evidence is, how large the effect, and what neither of them means."""
     result = findings.overall
+    if findings.inconclusive:
+        return [
+            "They move together more than chance explains, but no more than an error in accounting "
+            f"for {listing(findings.question.roles['given'], 'and')} could "
+            f"(p = {result.p_value:.3g}). This is no sign of independence; more rows would help."
+        ]
+    chance = (
+        "often"
+        if result.p_value > _OFTEN
+        else f"in at most {_percent(result.p_value)} of such tables"
+    )
     evidence = (
-        "If there were no link, chance alone would give evidence this strong in no more than about "
-        f"{_percent(result.p_value)} of such tables (p = {result.p_value:.3g}). The audit raises "
-        f"the alarm at {_percent(result.alpha)} or less."
+        f"If there were no link, chance alone would give evidence this strong {chance} "
+        f"(p = {result.p_value:.3g}). The audit raises the alarm at "
+        f"{_percent(result.alpha)} or less."
     )
     if not findings.rejected:
         caveat = f"This is no proof of independence: {result.n:,} rows can miss a weak link."
-        return [evidence, caveat, *_blind_spots(findings)]
+        return [f"{evidence} {caveat}", *_blind_spots(findings)]
     size = []
     if result.effect_size is not None:
         joint = " of all the nuisances together" if len(findings.tests) > 1 else ""
@@ -60,10 +89,8 @@ def details(findings: Findings) -> list[str]:
             f"The effect size{joint} is {result.effect_size:.3f} on the scale of a squared "
             "correlation, where 0 is none and 1 the most."
         ]
-    found = [test.columns[0] for test in findings.tests if test.rejected and len(test.columns) == 1]
-    gaps = filter(None, (_widest_gap(findings, name) for name in found))
     caveat = "The audit shows that there is a link, not what causes it."
-    return [evidence, *size, *gaps, caveat]
+    return [" ".join([evidence, *size, caveat])]
 
 
 def provenance(findings: Findings) -> str:
@@ -74,6 +101,8 @@ def provenance(findings: Findings) -> str:
         text += f", grouped by {question.roles['groups'][0]}"
     if question.dropped_rows:
         text += f"; {question.dropped_rows:,} more were left out for a missing value"
+    if question.roles["weights"]:
+        text += f"; the gaps, but not the test, are weighted by {question.roles['weights'][0]}"
     return text + "."
 
 
@@ -90,6 +119,8 @@ def subject(test: Finding) -> str:
 
 def outcome(test: Finding) -> str:
     """What one of several tests found."""
+    if test.inconclusive:
+        return "inconclusive"
     return "dependence found" if test.rejected else "no dependence found"
 
 
@@ -125,22 +156,22 @@ def _blind_spots(findings: Findings) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _widest_gap(findings: Findings, nuisance: str) -> str | None:
-    if len(findings.question.roles["features"]) > _FEW:
-        return None  # the widest of many gaps is overstated, and names a column that no one knows
-    gaps = findings.gaps[nuisance]
-    table = gaps.table[gaps.table["rows"] >= _SOLID_GROUP].dropna().sort_values("gap")
-    if len(table) < 2:
-        return None
-    low, high = table.iloc[0], table.iloc[-1]
-    # The dependence may lie in the spread or the shape, and leave the averages alike.
-    if high["gap"] - low["gap"] <= 2 * (high["error"] + low["error"]):
-        return None
-    return (
-        f"On average {gaps.feature} is {_rounded(high['gap'] - low['gap'], 3)} higher where "
-        f"{nuisance} is {high.name} than where it is {low.name}"
-        f"{among(findings) and ',' + among(findings)}."
-    )
+def _side_by_side(findings: Findings) -> str:
+    models = findings.models.all
+    lines = ["Side by side:"]
+    for name, gaps in models.items():
+        interval = f"({points(gaps.lower)} to {points(gaps.upper)})"
+        parts = [f"gap {points(gaps.estimate)} {interval}" if gaps.largest else "no gap measured"]
+        if gaps.accuracy is not None and not gaps.over_all_thresholds:
+            parts.insert(0, f"accuracy {points(gaps.accuracy)}%")
+        lines.append(
+            "  ".join(["", name.ljust(max(map(len, models))), *parts, gaps.decision or ""])
+        )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _wrap(paragraph: str) -> str:
+    return textwrap.fill(paragraph, 100, break_on_hyphens=False)
 
 
 def _percent(share: float) -> str:

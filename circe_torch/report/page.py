@@ -8,11 +8,17 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-import jinja2
-import matplotlib
-from matplotlib.figure import Figure
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Ranged(NamedTuple):
+    """A table's cell: a figure that is already written out, with its interval under it."""
+
+    text: str
+    interval: str = ""
 
 
 class Page:
@@ -31,9 +37,14 @@ class Page:
         self._subtitle = subtitle
         self._blocks: list[dict[str, Any]] = []
 
-    def verdict(self, headline: str, details: Sequence[str], alarming: bool) -> None:
-        """Add a box that stands out."""
-        self._add("verdict", headline=headline, details=details, alarming=alarming)
+    def verdict(
+        self,
+        headline: str,
+        details: Sequence[str],
+        tone: Literal["neutral", "good", "doubtful", "bad"] = "neutral",
+    ) -> None:
+        """Add a box that stands out, in the colour of its tone."""
+        self._add("verdict", headline=headline, details=details, tone=tone)
 
     def heading(self, text: str) -> None:
         """Start a section."""
@@ -43,16 +54,22 @@ class Page:
         """Add a paragraph."""
         self._add("text", text=text)
 
+    def note(self, text: str) -> None:
+        """Add a paragraph of small print."""
+        self._add("note", text=text)
+
     def table(self, rows: Sequence[Mapping[str, Any]]) -> None:
         """Add a table with a column for each key. Numbers are rounded and aligned right."""
         names = list(dict.fromkeys(name for row in rows for name in row))
         columns = [[row.get(name) for row in rows] for name in names]
-        numeric = [any(map(_is_number, column)) for column in columns]
+        numeric = [any(_is_number(v) or isinstance(v, Ranged) for v in cells) for cells in columns]
         cells = list(zip(*map(_format_column, columns), strict=True))
         self._add("table", names=names, numeric=numeric, rows=cells)
 
-    def figure(self, figure: Figure, caption: str) -> None:
+    def figure(self, figure: "Figure", caption: str) -> None:
         """Add a Matplotlib figure. Pass the user's text in it through `plain_text`."""
+        import matplotlib
+
         svg = io.BytesIO()
         # The browser draws the text, so it need not be in a script that Matplotlib's font covers.
         settings = {"svg.fonttype": "none", "svg.hashsalt": "circe"}
@@ -63,6 +80,8 @@ class Page:
 
     def render(self) -> str:
         """The page's HTML."""
+        import jinja2
+
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader(__package__, "."),
             autoescape=True,
@@ -101,11 +120,11 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def _format_column(values: Sequence[Any]) -> list[str]:
+def _format_column(values: Sequence[Any]) -> list[Ranged]:
     """Every fraction gets the decimals that show three digits of the largest, so they line up."""
     sizes = [abs(value) for value in values if _is_number(value) and 0 < abs(value) < math.inf]
     decimals = min(3, max(0, 2 - math.floor(math.log10(max(sizes, default=1)))))
-    return [_format(value, decimals) for value in values]
+    return [v if isinstance(v, Ranged) else Ranged(_format(v, decimals)) for v in values]
 
 
 def _format(value: Any, decimals: int) -> str:

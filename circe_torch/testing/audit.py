@@ -115,12 +115,7 @@ def audit_rows(
     **options: Any,
 ) -> IndependenceResult:
     """Run the test on what `extract_rows` gave."""
-    given, nuisance = rows["target"] if conditional else None, rows["nuisance"]
-    # This package's Lightning modules know how to read both, and whether the target counts.
-    if conditional and callable(getattr(model, "given", None)):
-        given = model.given(given)
-    if callable(getattr(model, "declare_nuisance", None)):
-        nuisance = model.declare_nuisance(nuisance)
+    nuisance, given = declare_roles(model, rows, conditional)
     if given is not None:
         options["given"] = given
     if rows["groups"] is not None:
@@ -133,6 +128,17 @@ def audit_rows(
     if result.names.get("nuisance", "nuisance") == "nuisance":
         names["nuisance"] = "the nuisance"
     return replace(result, names=result.names | names)
+
+
+def declare_roles(model: Any, rows: dict[str, Any], conditional: bool) -> tuple[Any, Any]:
+    """The nuisance and `given` of what `extract_rows` gave."""
+    given, nuisance = rows["target"] if conditional else None, rows["nuisance"]
+    # This package's Lightning modules know how to read both, and whether the target counts.
+    if conditional and callable(getattr(model, "given", None)):
+        given = model.given(given)
+    if callable(getattr(model, "declare_nuisance", None)):
+        nuisance = model.declare_nuisance(nuisance)
+    return nuisance, given
 
 
 def _like(weight: Tensor, inputs: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 import json
 import os
+import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +11,9 @@ import pandas as pd
 import pytest
 import torch
 
+from circe_torch import testing
 from circe_torch.cli.main import METHODS, main
-from circe_torch.testing import gcm, split_kci
+from circe_torch.testing import gaps, gcm, split_kci
 
 ROWS = 400
 
@@ -76,7 +79,7 @@ def test_the_verdicts_say_what_was_and_was_not_shown(run):
     assert found.startswith(
         "Dependence found: biased is related to race, even among rows with the same outcome."
     )
-    assert "higher where race is NA" in found
+    assert re.search(r"at the worst threshold, \S+ is \S+ for NA and", found)
     assert clear.startswith("No dependence found")
     assert "no proof of independence" in clear
 
@@ -143,11 +146,16 @@ def test_dropped_rows_leave_the_array_beside_the_table_in_step(run, result_of, f
     assert beside["p_value"] == result_of(f"--features fair {rest} --drop-missing")["p_value"]
 
 
-def test_a_score_with_few_values_is_numbers_unless_declared(result_of, frame):
-    frame.assign(stars=frame["fair"].clip(0, 4).round()).to_csv("t.csv", index=False)
-    line = "--features stars --nuisance race --test gcm"
-    assert result_of(line)["columns"]["features"] == "numbers"
-    assert result_of(f"{line} --labels stars")["columns"]["features"] == "labels"
+@pytest.mark.parametrize("features", ["fair", "stars"])
+def test_a_file_and_an_array_of_the_same_rows_get_one_answer(result_of, frame, features):
+    site = np.random.default_rng(1).integers(101, 121, ROWS)
+    rows = frame.assign(site=site, stars=frame["fair"].clip(0, 4).round())
+    rows.to_csv("t.csv", index=False)
+    printed = result_of(f"--features {features} --nuisance site --given outcome")
+    arrays, given = (rows[features].to_numpy(), site), rows["outcome"].to_numpy()
+    expected = split_kci(*arrays, given=given)
+    assert (printed["p_value"], printed["columns"]) == (expected.p_value, expected.columns)
+    assert printed["gap"]["upper"] == pytest.approx(gaps(*arrays, given=given).upper)
 
 
 def test_the_reading_of_a_column_can_be_overridden(result_of):
@@ -173,6 +181,13 @@ def test_the_reading_of_a_column_can_be_overridden(result_of):
         ("--features fair --nuisance race --given outcome --test hsic", "takes no --given"),
         ("--features fair --nuisance race --numbers race", "--numbers names 'race'"),
         ("--features fair --nuisance race --report t.csv", "must end in .html"),
+        ("--features fair --nuisance race --report t.csv/a.html", "cannot be written"),
+        ("--features fair --nuisance race --sheet one", "not a spreadsheet"),
+        ("--features fair --nuisance race --tolerance 5", "must be a fraction"),
+        ("--features fair --nuisance race --threshold 50", "treats all rows alike"),
+        ("--features fair --nuisance age --weights race", "--weights names 'race'"),
+        ("--features fair --nuisance race --weights emb_0", "none negative"),
+        ("--features fair biased emb_* --nuisance race --tolerance .1", "has 5 columns"),
         ("--features short.npy --nuisance race", "short.npy has 3 rows, but t.csv has 400"),
         ("--features two.npz --nuisance race", "pick one, as in two.npz:a"),
         ("--features absent.npy --nuisance race", "absent.npy: no such file"),
@@ -192,9 +207,12 @@ def test_the_report_has_every_section_and_keeps_labels_as_text(run):
     for part in (
         "Dependence found",
         "Effect size",
-        "Gaps by race",
-        "group&#39;s biased lies",
-        "Gaps by age",
+        "The models side by side",
+        "Rates by race",
+        "Rates by age",
+        "Crossed cells: race × age",
+        "Calibration by group",
+        "SHA-256 of t.csv",
         "Where the dependence sits",
         "The regressions",
         "How each column was read",
@@ -204,13 +222,17 @@ def test_the_report_has_every_section_and_keeps_labels_as_text(run):
     assert "<b>" not in html
 
 
-def test_the_report_of_decisions_gives_the_odds_gap(run, frame):
+@pytest.mark.parametrize("classes", [(0, 1), (1, 2), ("no", "yes")])
+def test_the_report_of_decisions_gives_the_odds_gap(run, frame, classes):
     decision = (frame["biased"] > 1).astype(int)
-    frame.assign(decision=decision).to_csv("t.csv", index=False)
+    outcome = np.array(classes)[frame["outcome"]]
+    frame.assign(decision=decision, outcome=outcome).to_csv("t.csv", index=False)
     run("--features decision --nuisance race --given outcome --report a.html")
     rates = decision.groupby([frame["race"], frame["outcome"]]).mean().unstack()
     gap = 100 * (rates.max() - rates.min()).sum()
-    assert f"{gap:.1f} points (odds gap)" in Path("a.html").read_text(encoding="utf-8")
+    html = Path("a.html").read_text(encoding="utf-8")
+    assert f"{gap:.1f} points (odds gap)" in html
+    assert f"With {classes[1]} as the positive class" in html
 
 
 def test_help_loads_nothing_slow():
@@ -239,6 +261,92 @@ def test_dates_decisions_and_missing_identifiers_read_naturally(run, tmp_path):
     frame.assign(id=frame["id"].astype(str).mask(rows < 20, "NA")).to_csv(tmp_path / "d.csv")
     line = "--features hired --nuisance day --groups id --drop-missing"
     printed = " ".join(run(line, file=str(tmp_path / "d.csv"))[1].split())
-    assert "On average the share with hired = " in printed
+    assert "that get the decision yes" in printed
     assert "2024-01-21 to 2024-04-24" in printed
     assert "20 more were left out" in printed
+
+
+GATE = "--nuisance race --given outcome --threshold 1 --features"
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "decision", "opening"),
+    [
+        ("fair --tolerance 0.6", 0, "within", "Within tolerance"),
+        ("biased --tolerance 0.05", 1, "exceeds", "Tolerance exceeded"),
+        ("fair --tolerance 0.05", 3, "undecided", "Undecided"),
+        ("fair biased --tolerance 0.01", 1, "exceeds", "Tolerance exceeded"),
+        ("fair --compare biased --tolerance 0.05", 3, "undecided", "Undecided"),
+        ("biased --tolerance 0.9 --fail-on-dependence", 1, "within", "Within tolerance"),
+    ],
+)
+def test_the_gate_has_three_outcomes(run, result_of, line, status, decision, opening):
+    code, printed, _ = run(f"{GATE} {line}")
+    assert (code, result_of(f"{GATE} {line}")["decision"]) == (status, decision)
+    assert printed.startswith(opening)
+    assert ("more rows would decide" in printed) == (status == 3)
+
+
+def test_json_holds_the_librarys_gaps_for_each_model(result_of, frame):
+    printed = result_of(f"{GATE} biased --compare fair --weights age --groups person")
+    options = {"given": frame["outcome"], "weights": frame["age"], "groups": frame["person"]}
+    for name, figures in [("biased", printed), ("fair", printed["models"]["fair"])]:
+        expected = gaps(frame[name], frame["race"], threshold=1, **options)
+        gap = figures["gap"]
+        assert [gap["estimate"], gap["lower"], gap["upper"], figures["accuracy"]] == pytest.approx(
+            [expected.estimate, expected.lower, expected.upper, expected.accuracy]
+        )
+        assert (gap["rate"], *gap["groups"]) == (expected.largest.rate, *expected.largest.groups)
+        rates = [group["precision"]["estimate"] for group in figures["groups"]]
+        assert rates == pytest.approx(expected.by_group["precision"].tolist())
+
+
+def test_a_small_group_holds_the_gate_until_the_smallest_size_is_named(run, frame):
+    frame.assign(race=frame["race"].mask(frame.index < 2, "?")).to_csv("t.csv", index=False)
+    assert run(f"{GATE} fair --tolerance 0.6")[0] == 3
+    assert run(f"{GATE} fair --tolerance 0.6 --min-rows 30")[0] == 0
+
+
+def test_a_score_for_each_class_is_one_model(result_of, frame):
+    frame.assign(p_0=-frame["fair"], p_1=frame["fair"] - 2).to_csv("t.csv", index=False)
+    by_class = result_of("--features p_* --nuisance race --given outcome")
+    assert by_class["groups"] == result_of(f"{GATE} fair")["groups"]
+
+
+def test_an_embedding_is_tested_and_has_no_gaps(run, result_of):
+    line = "--features fair biased emb_* --nuisance race --given outcome"
+    assert (result_of(line)["rejected"], result_of(line)["gap"]) == (True, None)
+    run(f"{line} --report a.html")
+    assert "No gaps were measured" in Path("a.html").read_text(encoding="utf-8")
+
+
+def test_an_inconclusive_test_is_no_pass(run, monkeypatch):
+    def unsure(features, nuisance, *, given, alpha, seed):
+        return replace(gcm(features, nuisance, given=given), p_value=0.3, inconclusive=True)
+
+    monkeypatch.setattr(testing, "split_kci", unsure)
+    line = "--features biased --nuisance race --given outcome"
+    status, printed, _ = run(f"{line} --fail-on-dependence")
+    assert (status, printed.split(":")[0], run(line)[0]) == (3, "Inconclusive", 0)
+
+
+@pytest.mark.parametrize("error", [MemoryError, RuntimeError])
+def test_a_crash_is_never_taken_for_a_failed_gate(run, monkeypatch, error):
+    def crash(features, nuisance, alpha, seed):
+        raise error
+
+    monkeypatch.setattr(testing, "split_kci", crash)
+    assert run("--features fair --nuisance race --fail-on-dependence")[0] == 2
+
+
+def test_the_report_never_overwrites_the_input(run):
+    Path("t.csv").rename("t.html")
+    before = Path("t.html").read_bytes()
+    assert run("--features fair --nuisance race --report ./t.html", file="t.html")[0] == 2
+    assert Path("t.html").read_bytes() == before
+
+
+def test_a_large_p_value_is_put_in_plain_words(run, frame):
+    frame.assign(score=frame["outcome"]).to_csv("t.csv", index=False)
+    printed = " ".join(run("--features score --nuisance race --given outcome")[1].split())
+    assert "evidence this strong often (p = 1)" in printed

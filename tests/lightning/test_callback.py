@@ -2,9 +2,10 @@ import pytest
 import torch
 from lightning.pytorch import LightningModule
 from lightning_setups import network, shortcut_loader, trainer
+from torch.utils.data import DataLoader, TensorDataset
 
 from circe_torch import AuditCallback, DomainShiftModule
-from circe_torch.testing import audit
+from circe_torch.testing import audit, gaps
 
 
 def test_the_first_test_loader_is_audited_and_logged():
@@ -44,3 +45,31 @@ def test_a_users_own_module_is_audited_after_its_batch_hooks():
     trainer(callbacks=callback).test(Own(), shortcut_loader(), verbose=False)
     assert not callback.result.rejected
     assert audit(Own(), shortcut_loader(), alpha=0.01).rejected
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"alpha": 5}, "alpha"),
+        ({"null": "bogus"}, "null"),
+        ({"null": "bogus", "conditional": False}, "null"),
+        ({"layer": "1", "threshold": 0}, "leave out layer"),
+    ],
+)
+def test_bad_options_fail_before_any_training(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        AuditCallback(**options)
+
+
+@pytest.mark.parametrize("threshold", [None, 0.0])
+def test_the_bound_on_the_largest_gap_is_logged(threshold):
+    target, nuisance = torch.randint(2, (2, 600), generator=torch.Generator().manual_seed(0))
+    logits = (2 * target - 1 + nuisance + torch.linspace(-1, 1, 600))[:, None]
+    loader = DataLoader(TensorDataset(logits, target, nuisance), batch_size=100)
+    callback = AuditCallback(threshold=threshold)
+    run = trainer(callbacks=callback)
+    run.test(DomainShiftModule(torch.nn.Identity(), task="binary"), loader, verbose=False)
+    expected = gaps(logits, nuisance, given=target, threshold=threshold)
+    logged = [run.callback_metrics[f"audit/gap{end}"] for end in ("_lower", "", "_upper")]
+    assert logged == pytest.approx([expected.lower, expected.estimate, expected.upper])
+    assert callback.gaps.lower > 0.2

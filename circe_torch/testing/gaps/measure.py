@@ -1,0 +1,315 @@
+"""`gaps`: read the arguments, compare every two groups on every rate, and keep the largest gap."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from circe_torch.checks import check_alpha
+from circe_torch.inputs import Data, Variable, class_codes, read, read_aligned
+from circe_torch.inputs.containers import require_same_order
+from circe_torch.testing.gaps.bounds import Curves, Shares, Units, matching_weights
+from circe_torch.testing.gaps.grouping import (
+    Grouping,
+    by_kind,
+    by_value,
+    column_of,
+    with_crossings,
+)
+from circe_torch.testing.gaps.rates import (
+    Classes,
+    Outcome,
+    Rate,
+    at_threshold,
+    define_rates,
+    read_decisions,
+    read_outcome,
+)
+from circe_torch.testing.gaps.result import Breakdown, Gap, Gaps
+
+MIN_ROWS = 20
+"""A smaller group is too small to judge: even its selection rate is unsure by 20 points."""
+
+MIN_SUBJECTS = 10
+"""A rate that rests on fewer independent units widens the upper bound, but sets no estimate."""
+
+MAX_ATTRIBUTES = 20
+"""Their pairs alone are 190 groupings."""
+
+MAX_GROUPS = 5000
+"""In one grouping, of those large enough to judge. Every pair of them is held in memory."""
+
+
+def gaps(
+    scores: Data,
+    nuisance: Data,
+    *,
+    given: Data = None,
+    threshold: float | None = None,
+    tolerance: float | None = None,
+    groups: Data = None,
+    weights: Data = None,
+    positive: object = None,
+    min_rows: int | None = None,
+    alpha: float = 0.05,
+) -> Gaps:
+    """Each group's rates, and the largest gap between two groups, with confidence intervals.
+
+    For a yes-or-no outcome y the largest gap is the distance from equalised odds,
+
+        max over y, and groups g and h, of  P(selected | y, g) − P(selected | y, h),
+
+    where g and h are two groups of one attribute, or two cells of several crossed. It lies between
+    `lower` and `upper` with probability at least 1 − alpha, however many groups there are.
+
+    Args:
+        scores: Of shape (n,), scores or decisions. Of shape (n, classes), a score for each class,
+            of which the highest is the decision.
+        nuisance: The attributes, (n,) or (n, d). Each label is a group, and numbers are cut into
+            quarters.
+        given: The true outcome. Of more than two classes, each is taken against the rest. Numbers
+            are cut into quarters, within which the groups are matched. Without it, the gap is in
+            the selection rate (demographic parity).
+        threshold: A row is selected if its score is at least this. Without it, the gap is the
+            largest over all thresholds.
+        tolerance: The largest acceptable gap, as a fraction. It sets the result's `decision`.
+        groups: The person or place of each row, where these repeat.
+        weights: Each row's sampling weight. Only their ratios matter.
+        positive: The positive one of two classes. By default it is the larger number, or the word
+            whose rows score higher. The largest gap does not depend on it.
+        min_rows: The smallest group that counts. By default groups of under 20 rows are left out
+            of the gap, and keep the decision from being "within"; with this, they are only listed.
+        alpha: The chance that the interval misses.
+
+    Example:
+        >>> outcome = [0, 1] * 1000
+        >>> site = ["north"] * 1000 + ["south"] * 1000
+        >>> scores = outcome[:1800] + [0] * 200  # misses a fifth of the south's positives
+        >>> result = gaps(scores, site, given=outcome, tolerance=0.1)
+        >>> [round(x, 3) for x in (result.lower, result.estimate, result.upper)], result.decision
+        ([0.156, 0.2, 0.238], 'exceeds')
+    """
+    check_settings(threshold, tolerance, min_rows, alpha)
+    require_same_order({"scores": scores, "groups": groups, "weights": weights})
+    variables = read_aligned(scores=scores, nuisance=nuisance, given=given)
+    row_weights, subjects = _read_design(variables[0], weights, groups)
+    if not (kept := row_weights > 0).all():
+        rows = variables[0].values.new_tensor(kept).bool()
+        variables, row_weights = [variable[rows] for variable in variables], row_weights[kept]
+        subjects = None if subjects is None else subjects[kept]
+    output, attributes, truth = variables
+    if attributes.schema.width > MAX_ATTRIBUTES:
+        raise ValueError(
+            f"gaps compares the groups of at most {MAX_ATTRIBUTES} attributes, but nuisance has "
+            f"{attributes.schema.width} columns"
+        )
+    if threshold is not None and (output.schema.width > 1 or output.schema.tables):
+        raise ValueError("a threshold needs one column of scores; classes are compared without one")
+
+    outcome = read_outcome(truth, output, positive)
+    values = column_of(output)
+    if threshold is None:
+        decisions = read_decisions(output, outcome)
+    else:
+        decisions = at_threshold(values, threshold)
+    audit = _Audit(values, decisions, outcome, row_weights, subjects, min_rows, tolerance, alpha)
+    alone = [audit.group_by(attributes, j) for j in range(attributes.schema.width)]
+    if all(len(grouping) == 1 for grouping in alone):
+        raise ValueError(f"{attributes.schema.title} has one value, so there is no gap to measure")
+    result = audit.run(with_crossings([grouping for grouping in alone if len(grouping) > 1]))
+    if threshold is not None:
+        return replace(result, threshold=float(threshold))
+    if decisions and len(decisions.names) == 2:
+        return replace(result, selected=decisions.names[1])
+    return result
+
+
+def check_settings(
+    threshold: float | None, tolerance: float | None, min_rows: int | None, alpha: float
+) -> None:
+    """Refuse settings of `gaps` that no rows could make sense of."""
+    check_alpha(alpha)
+    if threshold is not None and not math.isfinite(threshold):
+        raise ValueError(f"threshold must be a finite number, got {threshold}")
+    if tolerance is not None and not 0 < tolerance < 1:
+        raise ValueError(f"tolerance must be a fraction, as 0.05 is 5 points, got {tolerance}")
+    if min_rows is not None and min_rows < 1:
+        raise ValueError(f"min_rows must be at least 1, got {min_rows}")
+
+
+def judged_groups(shares: Shares, min_rows: int = MIN_ROWS) -> np.ndarray:
+    """A (G,) mask of the groups whose share may set an estimate."""
+    enough = min(MIN_SUBJECTS, min_rows / 2)
+    return (shares.units.grouping.rows >= min_rows) & (shares.subjects >= enough)
+
+
+def measure_shares(units: Units, rate: Rate, weights: np.ndarray | float = 1.0) -> Shares:
+    """One rate in each group."""
+    among = _weigh(units, rate, weights)
+    return Shares(units, units.add_rows(among), units.add_rows(among * rate.hit))
+
+
+@dataclass(frozen=True, eq=False)
+class _Audit:
+    """What stays the same from one grouping to the next. Without `decisions`, thresholds vary."""
+
+    scores: np.ndarray
+    decisions: Classes | None
+    outcome: Outcome
+    weights: np.ndarray
+    subjects: np.ndarray | None
+    min_rows: int | None
+    tolerance: float | None
+    alpha: float
+
+    def group_by(self, attributes: Variable, position: int) -> Grouping:
+        """Many recurring whole numbers may still be codes, whose quarters would pool a harmed one.
+
+        They are taken by value if the values are shown to differ by more than the quarters can.
+        """
+        usual = by_kind(attributes, position)
+        if position not in attributes.schema.either:
+            return usual
+        values = by_value(attributes, position)
+        pooled = len(usual) < len(values) <= MAX_GROUPS
+        return values if pooled and self.run([values]).lower > self.run([usual]).upper else usual
+
+    def run(self, groupings: list[Grouping]) -> Gaps:
+        all_units = [Units(grouping, self.subjects) for grouping in groupings]
+        min_rows = self.min_rows or MIN_ROWS
+        decisions = self.decisions or at_threshold(self.scores, math.inf)
+        rates = [rate for rate in define_rates(decisions, self.outcome) if rate.compared]
+        order = None if self.decisions else np.argsort(-self.scores, kind="stable")
+
+        # A lower bound is the best of many tries, so they share the level (Bonferroni). The upper
+        # bound fails only if that of the truly worst pair does, so it needs no correction.
+        counts = [np.count_nonzero(grouping.rows >= min_rows) for grouping in groupings]
+        if max(counts) > MAX_GROUPS:
+            raise ValueError(
+                f"{groupings[np.argmax(counts)].title} has {max(counts):,} groups, over the limit "
+                f"of {MAX_GROUPS:,}; raise the smallest size that counts, or merge groups"
+            )
+        tries = max(1, len(rates) * sum(count * (count - 1) for count in counts))
+        found = [
+            self._compare(units, rate, order, self.alpha / 2 / tries)
+            for units in all_units
+            for rate in rates
+        ]
+        result = Gaps(
+            comparisons=[gap for gap in found if gap],
+            n=len(self.scores),
+            alpha=self.alpha,
+            tolerance=self.tolerance,
+            min_rows=min_rows,
+            small_groups_count=self.min_rows is None,
+            over_all_thresholds=order is not None,
+            groupings=groupings,
+            outcome=self.outcome,
+        )
+        choices = 1
+        if order is not None:  # the table's intervals must hold at whichever threshold was worst
+            worst = result.largest.threshold if result.largest else None
+            worst = float(np.median(self.scores)) if worst is None else worst
+            result, decisions = replace(result, threshold=worst), at_threshold(self.scores, worst)
+            choices = len(np.unique(self.scores))
+        return replace(result, breakdowns=self._tabulate(all_units, decisions, choices))
+
+    def _compare(
+        self, units: Units, rate: Rate, order: np.ndarray | None, low_level: float
+    ) -> Gap | None:
+        """The largest gap in one rate between the groups of one grouping."""
+        grouping, min_rows = units.grouping, self.min_rows or MIN_ROWS
+        counted = np.flatnonzero(grouping.rows >= min_rows)
+        if len(counted) < 2:
+            return None
+        shares = measure_shares(units, rate, self.weights)
+        curves = None
+        if order is not None:
+            curves = Curves(units, _weigh(units, rate, self.weights), self.scores, order)
+        estimate, below, above = (curves or shares).differences(counted, low_level, self.alpha / 2)
+        distinct = ~np.eye(len(counted), dtype=bool)
+        judged, seen = (
+            distinct & mask[counted] & mask[counted, None]
+            for mask in (judged_groups(shares, min_rows), shares.subjects > 0)
+        )
+
+        def highest(values: np.ndarray, pairs: np.ndarray) -> tuple[float, list[int]]:
+            place = np.unravel_index(np.where(pairs, values, -np.inf).argmax(), pairs.shape)
+            return float(values[place].clip(0, 1)), counted[list(place)].tolist()
+
+        def names(pair: list[int]) -> tuple[str, str]:
+            return grouping.names[pair[0]], grouping.names[pair[1]]
+
+        upper, pair = highest(estimate + above, distinct)
+        gap = Gap(rate.name, grouping.title, upper=upper, least_certain=names(pair))
+        if judged.any():
+            (largest, pair), (lower, proof) = (
+                highest(values, judged) for values in (estimate, estimate - below)
+            )
+            gap = replace(gap, estimate=largest, lower=lower, groups=names(pair))
+            gap = replace(gap, clearest=names(proof))
+            gap = replace(gap, threshold=curves and curves.worst_threshold(*pair))
+        if self.tolerance is None:
+            return gap
+        # Margins shrink as 1 / √rows. One pair proves a gap, but all must be cleared.
+        room = self.tolerance - estimate
+        over, inside = seen & (room < 0), bool((room[seen] > 0).all())
+        to_exceed = np.min((below[over] / room[over]) ** 2, initial=np.inf)
+        to_clear = np.max((above[seen] / room[seen]) ** 2, initial=0) if inside else np.inf
+        return replace(gap, growth=(float(to_clear), float(to_exceed)))
+
+    def _tabulate(
+        self, all_units: list[Units], decisions: Classes, choices: int
+    ) -> list[Breakdown]:
+        rates = list(define_rates(decisions, self.outcome))
+        # A rate, a difference and a ratio for each group, each with two ends.
+        limits = 6 * len(rates) * sum(len(units.grouping) for units in all_units) * choices
+        breakdowns = []
+        for units in all_units:
+            grouping = units.grouping
+            for rate in rates:
+                shares = measure_shares(units, rate, self.weights)
+                breakdowns.append(
+                    Breakdown(
+                        grouping,
+                        rate.name,
+                        rate.compared,
+                        np.bincount(grouping.codes[rate.among], minlength=len(grouping)),
+                        shares.total,
+                        judged_groups(shares, self.min_rows or MIN_ROWS),
+                        shares.estimate,
+                        *shares.limits(self.alpha / limits),
+                    )
+                )
+        return breakdowns
+
+
+def _weigh(units: Units, rate: Rate, weights: np.ndarray | float) -> np.ndarray:
+    """Each row's weight in a rate; 0 for the rows that it is not about."""
+    among = rate.among * weights
+    if rate.matched_on is None:
+        return among
+    return matching_weights(units.grouping.codes, among, rate.matched_on)
+
+
+def _read_design(
+    scores: Variable, weights: Data, groups: Data
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Each row's weight, scaled to at most 1, and the number of its subject."""
+
+    def beside(data: Data, name: str) -> Variable:
+        variable = read(data, name)
+        if len(variable) != len(scores):
+            raise ValueError(f"{name} has {len(variable)} rows, but scores has {len(scores)}")
+        return variable
+
+    row_weights, subjects = np.ones(len(scores)), None
+    if weights is not None:
+        schema = (variable := beside(weights, "weights")).schema
+        row_weights = column_of(variable)
+        if schema.width > 1 or schema.tables or row_weights.min() < 0 or not row_weights.any():
+            raise ValueError("weights must be one column of numbers, none negative and not all 0")
+        row_weights = row_weights / row_weights.max()
+    if groups is not None:
+        subjects = class_codes(beside(groups, "groups").values).numpy(force=True)
+    return row_weights, subjects

@@ -1,0 +1,132 @@
+"""The gaps in words that need no statistics."""
+
+from circe_torch.testing.gaps.grouping import in_words
+from circe_torch.testing.gaps.rates import FALSE_POSITIVE, SELECTION, TRUE_POSITIVE
+from circe_torch.testing.gaps.result import Gap, Gaps
+
+_LISTED = 3  # small groups, to be named one by one
+
+
+def describe(gaps: Gaps) -> list[str]:
+    """The decision if there is one, the largest gap, and what limits them; a paragraph each."""
+    paragraphs = [_decision(gaps), _largest(gaps), _bounds(gaps), _small_groups(gaps), _more(gaps)]
+    return [text for text in paragraphs if text]
+
+
+def rate_name(rate: str) -> str:
+    """A rate's name in a sentence. The user's labels in it keep their underscores."""
+    name, space, rest = rate.partition(" ")
+    return name.replace("_", " ") + space + rest
+
+
+def points(fraction: float) -> str:
+    """In percentage points."""
+    return f"{100 * fraction:.1f}"
+
+
+def _decision(gaps: Gaps) -> str | None:
+    if gaps.tolerance is None:
+        return None
+    limit = f"{100 * gaps.tolerance:g} points"
+    return {
+        "within": f"Within tolerance: no gap between groups is more than {limit}.",
+        "exceeds": f"Tolerance exceeded: a gap between groups is more than {limit}.",
+        "undecided": f"Undecided: these rows cannot tell whether every gap is within {limit}.",
+    }[str(gaps.decision)]
+
+
+def _largest(gaps: Gaps) -> str:
+    gap = gaps.largest
+    if gap is None or gap.groups is None:
+        return "The groups cannot be compared: no two of them have enough rows for any rate."
+    [part] = (b for b in gaps.breakdowns if (b.grouping.title, b.rate) == (gap.attribute, gap.rate))
+    high, low = (
+        f"{points(part.estimate[part.grouping.names.index(group)])}% for {_named(gap, group)}"
+        for group in gap.groups
+    )
+    where = ""
+    if gaps.threshold is not None:
+        worst = "the worst threshold, " if gaps.over_all_thresholds else "a threshold of "
+        where = f" at {worst}{gaps.threshold:.6g}"
+    return (
+        f"The largest gap is {points(gap.estimate)} points "
+        f"({100 * (1 - gaps.alpha):g}% interval {points(gaps.lower)} to {points(gaps.upper)}). "
+        f"By {gap.attribute}, the {rate_name(gap.rate)}{where} is {high} and {low}."
+        + _meaning(gaps, gap)
+    )
+
+
+def _meaning(gaps: Gaps, gap: Gap) -> str:
+    rows, strata = "all rows", gaps.outcome.strata
+    if strata and gap.rate in (TRUE_POSITIVE, FALSE_POSITIVE):
+        verb = "is" if gap.rate == TRUE_POSITIVE else "is not"
+        rows = f"the rows where {strata.title} {verb} {gaps.positive} (the positive class)"
+    elif gap.rate != SELECTION:
+        return ""
+    chosen = f"get the decision {gaps.selected}" if gaps.selected else "reach the threshold"
+    return f" That is the share of {rows} that {chosen}."
+
+
+def _bounds(gaps: Gaps) -> str | None:
+    """The ends of the interval, where other groups than the headline's set them."""
+    largest = gaps.largest
+    if largest is None:
+        return None
+    headline, sentences = (largest.rate, largest.attribute, largest.groups), []
+    low = max(gaps.comparisons, key=lambda gap: gap.lower)
+    if low.lower > 0 and low.clearest and (low.rate, low.attribute, low.clearest) != headline:
+        sentences.append(
+            f"The surest gap, of at least {points(low.lower)} points, is in "
+            f"{_between(low, low.clearest)}."
+        )
+    high = max(gaps.comparisons, key=lambda gap: gap.upper)
+    if high.least_certain and (high.rate, high.attribute, high.least_certain) != headline:
+        sentences.append(
+            f"A gap of up to {points(high.upper)} points cannot be ruled out in "
+            f"{_between(high, high.least_certain)}."
+        )
+    lacking = [
+        f"The {rate_name(part.rate)} of {name} cannot be compared: it has no rows for that rate."
+        for part in gaps.breakdowns
+        if part.compared
+        for name, rows, among in zip(
+            part.grouping.names, part.grouping.rows, part.rows, strict=True
+        )
+        if rows >= gaps.min_rows and not among
+    ]
+    return " ".join(sentences + lacking[:1])
+
+
+def _between(gap: Gap, pair: tuple[str, str]) -> str:
+    high, low = (_named(gap, group) for group in pair)
+    return f"the {rate_name(gap.rate)} by {gap.attribute}, between {high} and {low}"
+
+
+def _named(gap: Gap, group: str) -> str:
+    return group if " × " in gap.attribute else in_words(gap.attribute, group)
+
+
+def _small_groups(gaps: Gaps) -> str | None:
+    small = gaps.too_small
+    if not small:
+        return None
+    named = [
+        f"{name} ({rows:,} row{'s' * (rows > 1)}, by {attribute})"
+        for attribute, name, rows in small[:_LISTED]
+    ]
+    more = f"; and {len(small) - _LISTED:,} more" if len(small) > _LISTED else ""
+    return (
+        f"Too few rows to judge (under {gaps.min_rows:,}), so left out of the gap: "
+        f"{'; '.join(named)}{more}."
+    )
+
+
+def _more(gaps: Gaps) -> str | None:
+    if gaps.decision != "undecided":
+        return None
+    text = "More rows are needed, of the groups with the fewest above all."
+    if gaps.rows_needed:
+        text = f"If the rates stay as they are, about {gaps.rows_needed:,} more rows would decide."
+    if gaps.too_small and gaps.small_groups_count:
+        text += " The min-rows option names the smallest group that counts."
+    return text

@@ -1,0 +1,158 @@
+"""How often the interval of `gaps` covers the true largest gap, how wide it is, and its speed.
+
+Usage: gaps.py [coverage] [gate] [speed] [--runs N] [--seed N]
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+from measure import duration, print_table
+from scipy.special import ndtr, ndtri
+
+from circe_torch.testing import gaps
+
+DESIGNS = ("plain", "repeated subjects", "weights", "both", "every threshold")
+SUBJECT_SHARE = 0.7  # of the variance of a row's latent score
+Table = dict[str, Any]
+
+
+def simulate(
+    rng: np.random.Generator, rates: np.ndarray, rows: np.ndarray, design: str, base: float = 0.5
+) -> Table:
+    """Arguments of `gaps`, where `rates[y, g]` is group g's selection rate at outcome y.
+
+    Subjects have 3 rows on average. Weights undo a sampling that favours low scores, so that the
+    unweighted rates are wrong; they are also spread log-normally.
+    """
+    group = np.repeat(np.arange(len(rows)), rows)
+    subject = np.arange(len(group))
+    if design in ("repeated subjects", "both"):
+        subject = np.cumsum((rng.random(len(group)) < 1 / 3) | (np.diff(group, prepend=-1) > 0)) - 1
+    own, noise, spread = rng.normal(size=(3, len(group)))
+    tilt = 0.5 if design in ("weights", "both") else 0
+    latent = SUBJECT_SHARE**0.5 * (own[subject] - tilt) + (1 - SUBJECT_SHARE) ** 0.5 * noise
+    outcome = (rng.random(len(group))[subject] < base).astype(int)
+    outcome[[0, -1]] = 0, 1  # the smallest table has both outcomes
+    table = {"scores": latent + ndtri(rates[outcome, group]), "nuisance": group, "given": outcome}
+    if tilt:
+        table["weights"] = np.exp(tilt * (own[subject] - tilt) + 0.7 * spread)
+    if design in ("repeated subjects", "both"):
+        table["groups"] = subject
+    return table if design == "every threshold" else table | {"threshold": 0}
+
+
+def true_gap(rates: np.ndarray, design: str) -> float:
+    """Two unit normals that lie d apart differ by at most 2 Φ(d / 2) − 1."""
+    if design == "every threshold":
+        return float(2 * ndtr(np.ptp(ndtri(rates), axis=1).max() / 2) - 1)
+    return float(np.ptp(rates, axis=1).max())
+
+
+def coverage(runs: int, seed: int) -> Iterator[tuple[str, ...]]:
+    """Each cell is a fair model, or one in which the last group's rates are 10 points higher."""
+    sizes = [(2, 20), (2, 200), (2, 2000), (10, 20), (10, 200), (50, 20), (50, 100)]
+    for number, design in enumerate(DESIGNS):
+        covered, passed = [], []
+        for cell, ((count, rows), rate, harm) in enumerate(product(sizes, (0.01, 0.5), (0, 0.1))):
+            rng = np.random.default_rng([seed, number, cell])
+            rates = np.array([[rate / 2 + 0.005] * count, [rate] * count])
+            rates[:, -1] += harm
+            truth = true_gap(rates, design)
+            results = [
+                gaps(**simulate(rng, rates, np.full(count, rows), design), tolerance=truth or None)
+                for _ in range(runs)
+            ]
+            name = f"{count} groups of {rows}, rate {rate:.0%}, gap {harm:.0%}"
+            covered.append((np.mean([r.lower <= truth <= r.upper for r in results]), name))
+            passed.append(np.mean([r.decision == "within" for r in results]))
+        worst, name = min(covered)
+        mean = np.mean([share for share, _ in covered])
+        yield (
+            design,
+            str(len(covered)),
+            f"{mean:.1%}",
+            f"{worst:.1%} ({name})",
+            f"{max(passed):.1%}",
+        )
+
+
+def gate(runs: int, seed: int) -> Iterator[tuple[str, ...]]:
+    """Two groups, 30,000 rows and a tolerance of 0.05; rates of 20% and 70% in the first group."""
+    cases = [(0, 0.5, 0.5), (0, 0.3, 0.3), (0.015, 0.5, 0.5), (0.0501, 0.5, 0.5), (0.15, 0.02, 0.1)]
+    designs = [*product(["plain"], cases), *product(DESIGNS[1:], [cases[0], cases[3]])]
+    for cell, (design, (gap, minority, base)) in enumerate(designs):
+        rng = np.random.default_rng([seed, cell])
+        rates = np.array([[0.2, 0.2], [0.7, 0.7 - gap]])
+        if design == "every threshold":
+            rates[1] = 0.5 + gap / 2, 0.5 - gap / 2
+        rows = np.round(30_000 * np.array([1 - minority, minority])).astype(int)
+        results = [
+            gaps(**simulate(rng, rates, rows, design, base), tolerance=0.05) for _ in range(runs)
+        ]
+        textbook = 2 * 1.96 * np.sqrt((rates[1] * (1 - rates[1]) / (base * rows)).sum())
+        width = np.mean([r.upper - r.lower for r in results]) / textbook
+        shares = [
+            np.mean([r.decision == decision for r in results])
+            for decision in ("within", "undecided", "exceeds")
+        ]
+        yield (
+            f"{design}; {minority:.0%} in one group, {base:.0%} positive",
+            f"{100 * gap:g}",
+            *(f"{share:.1%}" for share in shares),
+            f"{np.mean([r.lower <= gap <= r.upper for r in results]):.1%}",
+            f"{width:.2f}" if design == "plain" else "",
+        )
+
+
+def speed(seed: int, draws: int = 10) -> Iterator[tuple[str, ...]]:
+    """CPU time of four rates with intervals. fairlearn's 1,000 draws are scaled up from `draws`."""
+    from fairlearn import metrics
+    from sklearn.metrics import precision_score
+
+    def timed(job: Callable[[], Any]) -> tuple[Any, float]:
+        start = time.process_time()
+        return job(), time.process_time() - start
+
+    names = ("selection_rate", "true_positive_rate", "false_positive_rate")
+    functions = {name: getattr(metrics, name) for name in names} | {"precision": precision_score}
+    for count in (2, 10):
+        rates = np.linspace([0.1, 0.7], [0.2, 0.8], count).T
+        rows = np.full(count, 100_000 // count)
+        table = simulate(np.random.default_rng(seed), rates, rows, "plain")
+        frame = partial(
+            metrics.MetricFrame,
+            metrics=functions,
+            y_true=table["given"],
+            y_pred=(table["scores"] >= 0).astype(int),
+            sensitive_features=table["nuisance"],
+        )
+        theirs, once = timed(frame)
+        _, few = timed(partial(frame, n_boot=draws, ci_quantiles=[0.025, 0.975]))
+        bootstrap = once + (few - once) * 1000 / draws
+        ours = gaps(**table).by_group[list(functions)]
+        _, seconds = timed(lambda: gaps(**table).table)  # noqa: B023
+        error = np.abs(ours.to_numpy() - theirs.by_group.to_numpy()).max()
+        times = map(duration, (seconds, once, bootstrap))
+        yield str(count), *times, f"{bootstrap / seconds:,.0f}", f"{error:.0e}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("parts", nargs="*", default=["coverage", "gate", "speed"])
+    parser.add_argument("--runs", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    if "coverage" in options.parts:
+        header = ["design", "cells", "mean coverage", "worst cell", "most passes at the tolerance"]
+        print_table(header, coverage(options.runs, options.seed))
+    if "gate" in options.parts:
+        header = ["30,000 rows", "true gap", "within", "undecided", "exceeds", "coverage", "width"]
+        print_table(header, gate(options.runs, options.seed))
+    if "speed" in options.parts:
+        header = ["groups", "`gaps`", "fairlearn, no intervals", "with 1,000 draws", "ratio"]
+        print_table([*header, "largest difference in a rate"], speed(options.seed))
