@@ -1,16 +1,19 @@
-"""Every Python example in the manual and in the docstrings runs."""
+"""Every `python` and `sh` example in the manual runs, and so does each in the docstrings."""
 
 import doctest
 import importlib
 import importlib.util
+import os
 import re
+import subprocess
+import sysconfig
 from pathlib import Path
 
 import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
-EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+EXAMPLE = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -26,13 +29,19 @@ SOURCES = [
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
-    code = "\n".join(EXAMPLE.findall(page.read_text()))
-    for host in ("causallearn", "pgmpy", "dowhy"):
-        if f"from {host}" in code:
+    examples = EXAMPLE.findall(page.read_text())
+    for host in ("causallearn", "pgmpy", "dowhy", "transformers"):
+        if any(f"from {host}" in code for _, code in examples):
             pytest.importorskip(host)
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    exec(compile(code, page.name, "exec"), {"__name__": "__main__"})
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    names = {"__name__": "__main__"}
+    for language, code in examples:
+        if language == "sh":
+            subprocess.run(["bash", "-ec", code], check=True)
+        else:
+            exec(compile(code, page.name, "exec"), names)
 
 
 @pytest.mark.parametrize("source", SOURCES, ids=str)
