@@ -1,4 +1,4 @@
-"""Every `python` and `sh` example in the manual runs, and so does each in the docstrings."""
+"""Every `python` and `shell` example in the manual runs, and so does each in the docstrings."""
 
 import doctest
 import importlib
@@ -13,7 +13,7 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
-EXAMPLE = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+EXAMPLE = re.compile(r"^```(python|shell)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -38,7 +38,7 @@ def test_page(page, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     names = {"__name__": "__main__"}
     for language, code in examples:
-        if language == "sh":
+        if language == "shell":
             subprocess.run(["bash", "-ec", code], check=True)
         else:
             exec(compile(code, page.name, "exec"), names)
