@@ -55,6 +55,11 @@ class Regression(Protocol):
         """The (n, p) predicted outputs for (n, d) encoded rows of ``given``."""
 
 
+def kernel_on(given: Variable, chosen: Kernel | None = None) -> Kernel | None:
+    """The ``chosen`` kernel; else `Delta` if ``given`` falls into classes, or None if not."""
+    return Delta() if chosen is None and has_classes(given) else chosen
+
+
 @dataclass(frozen=True)
 class Regressor:
     """How to estimate E[outputs | given]. `ConditionalMeanEmbedding` describes the settings."""
@@ -118,9 +123,8 @@ class Regressor:
             return True
         if self.ridge is not None or self.regressor is not None:
             return False
-        return isinstance(self.given_kernel, Delta) or (
-            self.given_kernel is None and has_classes(given)
-        )
+        kernel = self.given_kernel
+        return not isinstance(kernel, Sequence) and isinstance(kernel_on(given, kernel), Delta)
 
     def _search(self, given: Variable, outputs: Tensor) -> tuple[float, float, FeatureMap]:
         """The least leave-one-out error, with its ridge and the features of its kernel."""

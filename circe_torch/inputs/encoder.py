@@ -1,5 +1,7 @@
 """The one encoder: numbers are scaled, and labels become indicators."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
@@ -49,6 +51,7 @@ class Encoder:
     def fit(
         variable: Variable,
         *,
+        columns: Collection[int] | None = None,
         scaled: bool = True,
         max_indicators: int | None = None,
         drop_binary: bool = False,
@@ -56,15 +59,17 @@ class Encoder:
         """Find the scales and the labels.
 
         Args:
+            columns: The positions of the columns to encode, if not all.
             scaled: False only centres the numbers, which keep their units and outliers.
             max_indicators: A column with more labels gets this many random codes; 0 gives none.
             drop_binary: Two labels get one indicator, of the second to appear.
         """
         values, fields = variable.values, variable.schema.fields
         varying = varying_columns(values).nonzero()[:, 0].tolist()
+        varying = varying if columns is None else [j for j in varying if j in columns]
         numbers = values.new_tensor([j for j in varying if fields[j].kind != "label"]).long()
         centre, scale = centre_and_scale(values.index_select(1, numbers))
-        columns, labels, random_codes = [], [values.new_empty(0)], []
+        owners, labels, random_codes = [], [values.new_empty(0)], []
         for j in (j for j in varying if fields[j].kind != "number" and max_indicators != 0):
             classes = distinct_rows(values[:, j, None])[0][:, 0]
             if max_indicators is not None and len(classes) > max_indicators:
@@ -73,9 +78,9 @@ class Encoder:
                 random_codes.append(RandomCodes(j, classes[:, None], codes / max_indicators**0.5))
             else:
                 labels.append(classes[1:] if drop_binary and len(classes) == 2 else classes)
-                columns += [j] * len(labels[-1])
+                owners += [j] * len(labels[-1])
         scale = scale if scaled else torch.ones_like(scale)
-        indicators = numbers.new_tensor(columns), torch.cat(labels)
+        indicators = numbers.new_tensor(owners), torch.cat(labels)
         return Encoder(numbers, centre, scale, *indicators, scaled, tuple(random_codes))
 
     @property

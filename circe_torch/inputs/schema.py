@@ -232,6 +232,10 @@ class Variable:
         """The same values, with these kinds declared, by position."""
         return Variable(self.values, self.schema.with_kinds(kinds))
 
+    def read_either_as(self, kind: Kind) -> "Variable":
+        """The same values, with each column of either kind declared as ``kind``."""
+        return self.with_kinds(dict.fromkeys(self.schema.either, kind))
+
     def read_one_way(self) -> "Variable":
         """The same values, with each column of either kind as labels if it counts up."""
         schema = self.schema

@@ -1,4 +1,4 @@
-"""The one fast Gaussian Gram matrix, whole or a block at a time."""
+"""Gram matrices a block at a time, and the one fast Gaussian."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,18 @@ Gram = Callable[[slice, slice], Tensor]
 """Maps row and column ranges to a new tensor, which the caller may overwrite."""
 
 _ROOT_LOG2_E = math.log2(math.e) ** 0.5
+
+
+def inner_products(left: Tensor, right: Tensor) -> Gram:
+    """The matrix ``left @ right.T``."""
+    if left.shape[1] == 1:  # broadcasting beats so thin a matrix product
+        return lambda rows, columns: left[rows] * right[columns].T
+    return lambda rows, columns: left[rows] @ right[columns].T
+
+
+def product(first: Gram, second: Gram) -> Gram:
+    """The entrywise product of two matrices."""
+    return lambda rows, columns: first(rows, columns).mul_(second(rows, columns))
 
 
 def gaussian_gram(x: Tensor, y: Tensor | None = None) -> Tensor:

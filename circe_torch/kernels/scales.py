@@ -1,18 +1,10 @@
-"""Locations, scales and distances that a few outliers cannot upset."""
+"""Distances between rows, and the median that sets a lengthscale."""
 
 import torch
 from torch import Tensor
 
-from circe_torch.inputs.scales import (  # noqa: F401
-    FENCE,
-    QUANTILE_ROWS,
-    centre_and_scale,
-    standardise,
-    tame,
-)
-from circe_torch.kernels.spectrum import principal_axes  # noqa: F401
-
 MEDIAN_ROWS = 200
+"""Their 20,000 distances place the median to a few percent."""
 
 
 def median_positive(distances: Tensor) -> float:

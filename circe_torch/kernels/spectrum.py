@@ -5,6 +5,12 @@ from torch import Tensor
 
 from circe_torch.sampling import fixed_normals
 
+SAMPLE_ROWS = 20_000
+"""Enough rows to estimate a covariance or a scale."""
+
+UNEVENED = 1e3
+"""A softness that leaves the spectrum of a user's kernel as it is."""
+
 
 def principal_axes(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The ``count`` largest variances of centred data and their axes, as columns."""

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, replace
-from typing import Self
+from typing import Self, TypeGuard
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from circe_torch.inputs import Variable, centre_and_scale
 from circe_torch.inputs.kinds import same_rows
 from circe_torch.kernels.base import Kernel
-from circe_torch.kernels.grams import gaussian_gram
+from circe_torch.kernels.grams import Gram, gaussian_blocks, gaussian_gram
 from circe_torch.kernels.scales import (
     MEDIAN_ROWS,
     median_positive,
@@ -161,7 +161,7 @@ class Gaussian(Stationary):
         return decay(distances, 0.5)
 
     def gram(self, x: Tensor, y: Tensor) -> Tensor:
-        if type(self) is Gaussian and self.lengthscale is not None and not self.labels:
+        if self.lengthscale is not None and is_plain_gaussian(self):
             return gaussian_gram(*self._scaled(x, y))
         return super().gram(x, y)
 
@@ -278,6 +278,20 @@ def fit_kernel(kernel: Kernel | None, variable: Variable) -> Kernel:
         # The codes that stand for text have no order.
         kernel = replace(kernel, labels=tuple(variable.schema.tables))
     return kernel.fit(variable.values)
+
+
+def is_plain_gaussian(kernel: Kernel) -> TypeGuard[Gaussian]:
+    """Whether ``kernel`` is a Gaussian on numbers alone, which has a faster form."""
+    return type(kernel) is Gaussian and not kernel.labels
+
+
+def kernel_gram(kernel: Kernel, values: Tensor, dtype: torch.dtype) -> Gram:
+    """A fitted kernel's Gram matrix on (n, d) ``values``, in ``dtype``, a block at a time."""
+    if is_plain_gaussian(kernel):
+        # Centring first keeps the digits that a large offset would take from float32.
+        scaled = (values - values.median(0).values) / kernel.lengthscale_for(values)
+        return gaussian_blocks(scaled.to(dtype))
+    return lambda rows, columns: kernel.gram(values[rows], values[columns]).to(dtype, copy=True)
 
 
 def format_numbers(numbers: float | Sequence[float] | Tensor) -> str:

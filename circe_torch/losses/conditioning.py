@@ -7,20 +7,25 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from circe_torch.embedding.ridge import has_classes
-from circe_torch.inputs import Variable, varying_columns
+from circe_torch.embedding.regression import kernel_on
+from circe_torch.embedding.ridge import class_sums, ridge_factor
+from circe_torch.inputs import Encoder, Variable, varying_columns
+from circe_torch.inputs.kinds import class_positions, distinct_rows
 from circe_torch.kernels import Delta, FeatureMap, Kernel, Matern
-from circe_torch.kernels.feature_map import distinct_rows
-from circe_torch.kernels.scales import FENCE, centre_and_scale
-from circe_torch.kernels.standard import same_rows
-from circe_torch.losses.grams import Gram, inner_products, kernel_gram
+from circe_torch.kernels.grams import Gram, inner_products
+from circe_torch.kernels.spectrum import SAMPLE_ROWS, UNEVENED, whitening
+from circe_torch.kernels.standard import kernel_gram
 from circe_torch.losses.lookup import Function, tabulate
-from circe_torch.losses.spectrum import SAMPLE_ROWS, UNEVENED, whitening
 from circe_torch.sampling import subsample
 from circe_torch.state import record
 
 MOMENT_COLUMNS = 512
 """The most (nuisance feature, given feature) pairs whose moments AutoWeight remembers."""
+
+_RANK_PER_COLUMN, _RANK, _COMPONENTS = 32, 96, 64  # of the default kernel's features
+_CURVES = 8  # in a batch's regression; more would fit away the dependence that is to be measured
+_BATCH_RIDGE = 0.1  # keeps that regression solvable when a batch repeats its values
+_LEAST_MASS = 0.02  # of the largest class's, so that a class of a few rows cannot take over
 
 
 class GivenRows(Protocol):
@@ -55,17 +60,14 @@ class Classes:
 class Terms:
     """The standardised numbers of ``given``, then its kernel's leading features."""
 
-    numbers: Tensor
-    centre: Tensor
-    scale: Tensor
+    numbers: Encoder
     kernel: Kernel
     pivots: Tensor
     weights: Tensor
 
     def __call__(self, given: Tensor) -> Tensor:
-        linear = (given.index_select(1, self.numbers) - self.centre) / self.scale
         leading = self.kernel.gram(given, self.pivots) @ self.weights
-        return torch.cat([linear.clamp(-FENCE, FENCE), leading], 1)
+        return torch.cat([self.numbers(given), leading], 1)
 
 
 @record
@@ -93,27 +95,24 @@ def fit_conditioning(
         kernel: The user's fitted kernel, or None for the default.
         spread: Gives the squared norm of each row's nuisance residual, to balance classes by.
     """
-    if isinstance(kernel, Delta) or given.is_constant or (kernel is None and has_classes(given)):
+    if given.is_constant or isinstance(kernel_on(given, kernel), Delta):
         return _fit_classes(given, spread() if spread and kernel is None else None)
     values, labels = given.values, given.schema.labels
-    is_number = varying_columns(values)
     if kernel is None:
         # A rough kernel weighs at every scale. A smooth one would let a model use the nuisance in
         # a sawtooth along the target, whose effects cancel within a lengthscale.
-        rank = min(32 * int(is_number.sum()), 96)
+        rank = min(_RANK_PER_COLUMN * int(varying_columns(values).sum()), _RANK)
         default = Matern(nu=0.5, labels=labels).fit(values).stretched(2)
         feature_map = FeatureMap.fit(default, values, max_rank=rank)
     else:
         feature_map = FeatureMap.fit(kernel, values)
     sample = feature_map(subsample(values, SAMPLE_ROWS))
-    weights = feature_map.pivot_weights(whitening(sample, 1.0 if kernel is None else UNEVENED, 64))
-    is_number[list(labels)] = False
-    centre, scale = centre_and_scale(values[:, is_number])
-    numbers = is_number.nonzero()[:, 0]
-    terms = Terms(numbers, centre, scale, feature_map.kernel, feature_map.pivots, weights)
+    axes = whitening(sample, 1.0 if kernel is None else UNEVENED, _COMPONENTS)
+    numbers = Encoder.fit(given.read_one_way(), max_indicators=0)
+    terms = Terms(numbers, feature_map.kernel, feature_map.pivots, feature_map.pivot_weights(axes))
     if kernel is not None:
-        return Smooth(terms, len(numbers), feature_map)
-    return Smooth(tabulate(terms, values), len(numbers), None)
+        return Smooth(terms, numbers.width, feature_map)
+    return Smooth(tabulate(terms, values), numbers.width, None)
 
 
 def _fit_classes(given: Variable, spread: Tensor | None) -> Classes:
@@ -124,7 +123,7 @@ def _fit_classes(given: Variable, spread: Tensor | None) -> Classes:
         # Unweighted, a class counts by the square of its size, and a model equalises the largest
         # class at the others' expense. Here every class counts alike.
         mass = torch.zeros_like(scales).index_add_(0, codes, spread) / spread.sum()
-        scales = (mass + 0.02 * mass.max()).rsqrt()
+        scales = (mass + _LEAST_MASS * mass.max()).rsqrt()
         # With many classes few rows of a batch share one, so pairs across classes count too.
         shared = max(math.sqrt(len(pivots)) - 3, 0.0)
     return Classes(pivots, torch.cat([scales, scales.new_zeros(1)]), shared)
@@ -133,7 +132,7 @@ def _fit_classes(given: Variable, spread: Tensor | None) -> Classes:
 class _ClassRows:
     def __init__(self, classes: Classes, given: Tensor, dtype: torch.dtype) -> None:
         self.classes, self.count, self.dtype = classes, len(classes.pivots), dtype
-        self.codes = _positions(given[:, : classes.pivots.shape[1]], classes.pivots)
+        self.codes = class_positions(given[:, : classes.pivots.shape[1]], classes.pivots)
         self.scales = classes.scales[self.codes, None].to(dtype)
         ones = torch.ones_like(self.scales)
         self.sizes = self._class_sums(ones)
@@ -162,7 +161,12 @@ class _ClassRows:
         ranks = torch.cat([ordered[:1] * 0, (ordered.diff() > 0).cumsum(0)])
         present = torch.empty_like(ranks).scatter_(0, order, ranks)
         columns = torch.arange(min(len(present), self.count + 1), device=present.device)
-        return (present[:, None] == columns) * (self.sizes + (0 if intercept else ridge)).rsqrt()
+        shares = (self.sizes + ridge).reciprocal()
+        basis = (present[:, None] == columns) * shares.sqrt()
+        if not (intercept and ridge):
+            return basis
+        # A free intercept adds rrᵀ / Σr, where r = λ / (size + λ) is what is left of a constant.
+        return torch.cat([basis, shares * (ridge / shares.sum()).sqrt()], 1)
 
     def interact(self, residuals: Tensor) -> Tensor:
         residuals = residuals[:, :MOMENT_COLUMNS]
@@ -173,8 +177,7 @@ class _ClassRows:
         return torch.cat(parts, 1) if parts else residuals
 
     def _class_sums(self, x: Tensor) -> Tensor:
-        sums = x.new_zeros(self.count + 1, x.shape[1]).index_add(0, self.codes, x)
-        return sums.index_select(0, self.codes)
+        return class_sums(x, self.codes, self.count + 1).index_select(0, self.codes)
 
 
 class _SmoothRows:
@@ -198,7 +201,7 @@ class _SmoothRows:
             return self._leading_and_smoother()[1]
         if len(self.given) <= exact.rank:
             gram = exact.kernel.gram(self.given, self.given)
-            features = _cholesky(gram, 1e-10 * gram.diagonal().mean())
+            features = ridge_factor(gram, 1e-10 * gram.diagonal().mean())
         else:
             features = exact(self.given)
         return _ridge_smoother(features, ridge, intercept).to(self.dtype)
@@ -209,35 +212,19 @@ class _SmoothRows:
     def _leading_and_smoother(self) -> tuple[Tensor, Tensor]:
         if self._parts is None:
             terms, linear = self.smooth.terms(self.given), self.smooth.linear
-            # More terms than this would fit away the very dependence that is to be measured.
-            basis = _ridge_smoother(terms[:, : min(len(terms) // 4, linear + 8)], 0.1, True)
+            count = min(len(terms) // 4, linear + _CURVES)
+            basis = _ridge_smoother(terms[:, :count], _BATCH_RIDGE, intercept=True)
             self._parts = terms[:, linear:].to(self.dtype).contiguous(), basis.to(self.dtype)
         return self._parts
 
 
 def _ridge_smoother(features: Tensor, ridge: float, intercept: bool) -> Tensor:
+    """B = FL⁻ᵀ for LLᵀ = FᵀF + λI, so that BBᵀ is the hat matrix of ridge regression on F."""
     if intercept:
         features = features - features.mean(0)
-    factor = _cholesky(features.T @ features, ridge)
+    factor = ridge_factor(features.T @ features, ridge)
     basis = torch.linalg.solve_triangular(factor.T, features, upper=True, left=False)
     return torch.nn.functional.pad(basis, (0, int(intercept)), value=len(basis) ** -0.5)
-
-
-def _cholesky(gram: Tensor, ridge: Tensor | float) -> Tensor:
-    """Add the ridge to ``gram`` and factor it. The ``_ex`` form does not wait for the device."""
-    gram.diagonal().add_(ridge)
-    return torch.linalg.cholesky_ex(gram)[0]
-
-
-def _positions(labels: Tensor, classes: Tensor) -> Tensor:
-    """Each row's position among ``classes``, or their number if it is none of them."""
-    if classes.shape[1] == 1:
-        ordered, order = classes[:, 0].sort()
-        nearest = torch.searchsorted(ordered, labels[:, 0].contiguous()).clamp_max(len(order) - 1)
-        found, positions = ordered[nearest] == labels[:, 0], order[nearest]
-    else:
-        found, positions = same_rows(labels, classes).max(1)
-    return torch.where(found, positions, len(classes))
 
 
 def _outer(features: Tensor, residuals: Tensor) -> Tensor:

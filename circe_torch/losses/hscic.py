@@ -5,14 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from circe_torch.embedding.ridge import has_classes
+from circe_torch.embedding.regression import kernel_on
 from circe_torch.inputs import Data, Variable, read_aligned
 from circe_torch.kernels import Delta, Kernel, fit_kernel
+from circe_torch.kernels.grams import inner_products, product
+from circe_torch.kernels.standard import kernel_gram
 from circe_torch.losses.base import Measurement, Penalty, PenaltyFit, mean_over_layers
 from circe_torch.losses.conditioning import fit_conditioning
 from circe_torch.losses.distributed import world_size
 from circe_torch.losses.features import standardise
-from circe_torch.losses.grams import inner_products, kernel_gram, product
 from circe_torch.losses.pairs import PairWeights, pair_sum
 from circe_torch.precision import full_precision
 from circe_torch.sampling import chunks
@@ -66,9 +67,12 @@ class HSCIC(Penalty):
     def _fit(
         self, nuisance: Variable, given: Variable, like: PenaltyFit | None
     ) -> tuple[Kernel, object]:
-        by_class = given.is_constant or (self.given_kernel is None and has_classes(given))
-        kernel = Delta() if by_class else fit_kernel(self.given_kernel, given)
-        return fit_kernel(self.nuisance_kernel, nuisance), fit_conditioning(given, kernel)
+        given_kernel = fit_kernel(kernel_on(given, self.given_kernel), given)
+        kernel = fit_kernel(self.nuisance_kernel, nuisance.read_either_as("number"))
+        if self.nuisance_kernel is None and (either := nuisance.schema.either):
+            # Whole numbers that may be codes are read both ways.
+            kernel = 0.5 * sum((Delta().on(j) * (1 / len(either)) for j in either), kernel)
+        return kernel, fit_conditioning(given, given_kernel)
 
     def _fit_for_batch(self, nuisance: Data, given: Data, device: torch.device) -> PenaltyFit:
         if self.is_fitted or world_size() > 1:

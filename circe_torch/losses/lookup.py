@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from circe_torch.kernels.scales import centre_and_scale
+from circe_torch.inputs import centre_and_scale
 from circe_torch.sampling import subsample
 from circe_torch.state import record
 

@@ -1,4 +1,11 @@
-"""The part of the nuisance that ``given`` does not predict, as kernel features."""
+"""The part of the nuisance b that ``given`` c does not predict, as kernel features.
+
+`fit_residuals` fits three steps, and `NuisanceRows` applies them to a batch:
+
+1. `Trend` replaces b's numbers by (b − m(c)) / s(c), for their conditional mean and spread.
+2. The kernel's features lose their conditional mean: e = ψ(b) − μ(c).
+3. Soft whitening turns e into uncorrelated components of similar variance.
+"""
 
 from dataclasses import replace
 
@@ -6,66 +13,37 @@ import torch
 from torch import Tensor
 
 from circe_torch.embedding import ConditionalMeanEmbedding
-from circe_torch.embedding.ridge import ClassMeans, KernelRidge, has_classes
-from circe_torch.inputs import Variable, varying_columns
+from circe_torch.embedding.ridge import ClassMeans, KernelRidge
+from circe_torch.inputs import Encoder, Variable, varying_columns
+from circe_torch.inputs.scales import FENCE, centre_and_scale
 from circe_torch.kernels import Delta, FeatureMap, Gaussian, Kernel, default_kernel
-from circe_torch.kernels.scales import FENCE, centre_and_scale, tame
-from circe_torch.losses.grams import Gram, inner_products, kernel_gram
+from circe_torch.kernels.grams import Gram, inner_products
+from circe_torch.kernels.spectrum import SAMPLE_ROWS, UNEVENED, whitening
+from circe_torch.kernels.standard import kernel_gram
 from circe_torch.losses.lookup import Function, tabulate, untabulated
-from circe_torch.losses.spectrum import SAMPLE_ROWS, UNEVENED, whitening
 from circe_torch.sampling import chunks, spread_rows, subsample
 from circe_torch.state import record
 
 _STRETCH = 2.5  # of the median distance; evened out, so wide a kernel acts like low polynomials
+_SOFTNESS = 0.05  # directions with less than this share of the top variance may be mere error
 _RANK = 128
-_WHITENED_RANK = 256
+_WHITENED_RANK = 256  # with more labels than this, whitening would cost more than the step
+_INDICATORS = 1024  # for all the columns that may be codes, together
 _REFINING_ROWS = 100_000
-_LEAST_SPREAD = 0.15
+_LEAST_SPREAD = 0.15  # of the typical one, so that a quiet stretch does not magnify m's error
 _DETERMINED = 1e-3  # a residual this small beside its column's scale is the regression's own error
 
 
 @record
-class Columns:
-    """The nuisance itself as features: scaled numbers, and an indicator for each label."""
-
-    numbers: Tensor
-    centre: Tensor
-    scale: Tensor
-    labels: Tensor  # for each indicator, its column
-    classes: Tensor  # and its label
-    tamed: bool
-
-    @staticmethod
-    def fit(nuisance: Variable, scaled: bool = True, indicators: bool = True) -> "Columns":
-        values, labels = nuisance.values, nuisance.schema.labels
-        is_number = varying_columns(values)
-        is_number[list(labels)] = False
-        centre, scale = centre_and_scale(values[:, is_number])
-        pairs = [
-            (j, label) for j in labels if indicators for label in values[:, j].unique().tolist()
-        ]
-        columns, classes = values.new_tensor(pairs).reshape(-1, 2).T
-        scale = scale if scaled else torch.ones_like(scale)
-        return Columns(is_number.nonzero()[:, 0], centre, scale, columns.long(), classes, scaled)
-
-    def __call__(self, values: Tensor) -> Tensor:
-        numbers = (values.index_select(1, self.numbers) - self.centre) / self.scale
-        numbers = tame(numbers) if self.tamed else numbers
-        if not len(self.labels):
-            return numbers
-        return torch.cat([numbers, values.index_select(1, self.labels) == self.classes], 1)
-
-
-@record
 class Trend:
-    """Replaces the nuisance's numbers by their scaled residuals.
+    """Replaces the nuisance's numbers by their scaled residuals, (b − m(c)) / s(c).
 
-    Given ``given`` the two hold the same information. But a shortcut follows the target closely,
-    so a kernel scaled to its whole range could not resolve what is left of it, least of all where
-    the shortcut is most precise and so most tempting.
+    Given c the two hold the same information. But a shortcut follows the target closely, so a
+    kernel scaled to its whole range could not resolve what is left of it, least of all where the
+    shortcut is most precise and so most tempting.
     """
 
-    columns: Columns
+    columns: Encoder
     mean: Function
     gains: Tensor  # 0 for a column that `given` determines
     spread: Function  # the mean absolute residual, after the gains
@@ -73,18 +51,27 @@ class Trend:
     def __call__(self, values: Tensor, given: Tensor) -> Tensor:
         residuals = (self.columns(values) - self.mean(given)).mul_(self.gains)
         residuals /= self.spread(given).clamp_min(_LEAST_SPREAD)
-        return values.index_copy(1, self.columns.numbers, residuals)
+        return values.index_copy(1, self.columns.number_columns, residuals)
 
 
 @record
 class Residuals:
-    """eᵢ = ψ(bᵢ) − μ(cᵢ), whose mean is zero for every value of ``given``."""
+    """e = ψ(b) − μ(c), whose mean is zero for every value of c.
+
+    Attributes:
+        features: ψ, from (n, d) rows to (n, r).
+        mean: μ, likewise.
+        leading: The (r, k) map from e to its components; a factor, or None, if e serves as it is.
+        exact: Whether pairs use the kernel itself, since the user chose it.
+        as_labels: The second reading of whole numbers that may be codes.
+    """
 
     trend: Trend | None
-    features: FeatureMap | Columns
+    features: FeatureMap | Encoder
     mean: Function
-    leading: Tensor | None  # from residuals to their evened-out principal components
-    exact: bool  # whether pairs use the kernel itself, since the user chose it
+    leading: Tensor | None
+    exact: bool
+    as_labels: "Residuals | None" = None
 
     @property
     def regression(self) -> KernelRidge | ClassMeans:
@@ -98,7 +85,7 @@ class Residuals:
 
 
 class NuisanceRows:
-    """One batch of the nuisance."""
+    """The residuals of one batch of n rows."""
 
     def __init__(
         self, fitted: Residuals, values: Tensor, given: Tensor, dtype: torch.dtype
@@ -107,18 +94,22 @@ class NuisanceRows:
         self.values = values if fitted.trend is None else fitted.trend(values, given)
         self.mean = fitted.mean(given)
         self.residuals = fitted.features(self.values) - self.mean
+        self._as_labels = fitted.as_labels and fitted.as_labels(values, given, dtype)
         self._leading: Tensor | None = None
 
     def leading(self) -> Tensor:
-        """The residuals' principal components, strongest first."""
+        """The (n, k) components, strongest first, and then those of any second reading."""
         if self._leading is None:
-            axes = self.fitted.leading
-            leading = self.residuals if axes is None else self.residuals @ axes
+            axes, leading = self.fitted.leading, self.residuals
+            if axes is not None:
+                leading = leading @ axes if axes.ndim else leading * axes
             self._leading = leading.to(self.dtype)
+            if self._as_labels is not None:
+                self._leading = torch.cat([self._leading, self._as_labels.leading()], 1)
         return self._leading
 
     def gram(self) -> Gram:
-        """The residuals' inner products."""
+        """The inner products ⟨eᵢ, eⱼ⟩."""
         if not self.fitted.exact:
             return inner_products(self.leading(), self.leading())
         # k(b, b) − ψμᵀ − μψᵀ + μμᵀ is right even for rows beyond the reach of the feature map.
@@ -138,17 +129,18 @@ def fit_residuals(
 
     The regressions of ``like`` lend their kernels and ridges, which spares the search.
     """
-    trend, exact = None, embedding.kernel is not None
-    earlier_trend = like.trend if like else None
-    if not exact and (fitted := _fit_trend(embedding, nuisance, given, earlier_trend)):
-        trend, nuisance, given = fitted
-    features = embedding.fit_feature_map(nuisance) if exact else _default_features(nuisance, trend)
-    mean = _regress(embedding, nuisance, given, features, like.mean if like else None)
-    residuals = _sample_residuals(features, mean, nuisance, given)
-    leading = None
+    exact = embedding.kernel is not None
+    b, c, trend = nuisance if exact else nuisance.read_either_as("number"), given, None
+    if not exact and (fitted := _fit_trend(embedding, b, c, like and like.trend)):
+        trend, b, c = fitted
+    features = embedding.fit_feature_map(b) if exact else _default_features(b, trend)
+    mean = _regress(embedding, b, c, features, like and like.mean)
+    residuals = Residuals(trend, features, mean, None, exact)
     if features.rank <= _WHITENED_RANK or not isinstance(features.kernel, Delta):
-        leading = whitening(residuals, UNEVENED if exact else 0.05, _RANK * 2)
-    return Residuals(trend, features, mean, leading, exact)
+        sample = _sample(residuals, nuisance, given)
+        axes = whitening(sample, UNEVENED if exact else _SOFTNESS, _WHITENED_RANK)
+        residuals = replace(residuals, leading=axes)
+    return residuals if exact else _with_codes(residuals, embedding, nuisance, given, like)
 
 
 def fit_linear_residuals(
@@ -159,58 +151,37 @@ def fit_linear_residuals(
     scaled: bool,
 ) -> Residuals:
     """Residuals of the nuisance's own columns, each of unit variance if ``scaled``."""
-    columns = Columns.fit(nuisance, scaled)
-    if nuisance.is_constant:  # one label, whose residual is zero
-        columns = Columns.fit(nuisance.with_kinds({0: "label"}), scaled)
-    mean = _regress(embedding, nuisance, given, columns, like.mean if like else None)
-    leading = None
-    if scaled and len(columns.numbers) + len(columns.labels) <= _WHITENED_RANK:
-        gains = _gains(_sample_residuals(columns, mean, nuisance, given))
-        leading = gains.diag()[:, gains > 0]
-    return Residuals(None, columns, mean, leading, exact=False)
+    b = nuisance.read_either_as("number") if scaled else nuisance.read_one_way()
+    columns = FeatureMap.fit(Delta(), b.values) if b.is_constant else Encoder.fit(b, scaled=scaled)
+    mean = _regress(embedding, b, given, columns, like and like.mean)
+    residuals = Residuals(None, columns, mean, None, exact=False)
+    if not scaled:
+        return residuals
+    if (sample := _sample(residuals, b, given)).shape[1] <= _WHITENED_RANK:
+        gains = _gains(sample)
+        residuals = replace(residuals, leading=gains.diag()[:, gains > 0])
+    return _with_codes(residuals, embedding, nuisance, given, like)
 
 
 def _fit_trend(
     embedding: ConditionalMeanEmbedding, nuisance: Variable, given: Variable, like: Trend | None
 ) -> tuple[Trend, Variable, Variable] | None:
     """The trend, and enough rows of the detrended nuisance and of ``given`` to refine it by."""
-    columns = Columns.fit(nuisance, indicators=False)
-    if not len(columns.numbers) or given.is_constant:
+    columns = Encoder.fit(nuisance, max_indicators=0)
+    if not columns.width or given.is_constant:
         return None
-    mean = _regress(embedding, nuisance, given, columns, like.mean if like else None)
-    if not has_classes(given):
+    mean = _regress(embedding, nuisance, given, columns, like and like.mean)
+    if not isinstance(mean, ClassMeans):  # which are cheap, and need every row of a rare class
         rows = spread_rows(len(given), _REFINING_ROWS)
         nuisance, given = nuisance[rows], given[rows]
     residuals = columns(nuisance.values) - _in_chunks(mean, given.values)
     gains = _gains(residuals)
     residuals *= gains
     sizes = Variable(residuals.abs().clamp_max(FENCE), nuisance.schema)
-    spread = _regress(embedding, sizes, given, torch.clone, like.spread if like else None)
+    spread = _regress(embedding, sizes, given, torch.clone, like and like.spread)
     residuals /= _in_chunks(spread, given.values).clamp_min(_LEAST_SPREAD)
-    detrended = replace(nuisance, values=nuisance.values.index_copy(1, columns.numbers, residuals))
-    return Trend(columns, mean, gains, spread), detrended, given
-
-
-def _in_chunks(function: Function, values: Tensor) -> Tensor:
-    return torch.cat([function(values[rows]) for rows in chunks(len(values), _WHITENED_RANK)])
-
-
-def _regress(
-    embedding: ConditionalMeanEmbedding,
-    nuisance: Variable,
-    given: Variable,
-    outputs: Function,
-    like: Function | None,
-) -> Function:
-    mean, _ = embedding.regress(nuisance, given, outputs, like and untabulated(like))
-    smooth = embedding.given_kernel is None and not given.schema.labels and not given.is_constant
-    return tabulate(mean, given.values) if smooth else mean
-
-
-def _gains(residuals: Tensor) -> Tensor:
-    robust = torch.where(varying_columns(residuals), centre_and_scale(residuals)[1], 0)
-    spread = robust.maximum(residuals.abs().mean(0) / 2)  # the second sees rare events
-    return torch.where(spread > _DETERMINED, 1 / spread, 0)
+    detrended = nuisance.values.index_copy(1, columns.number_columns, residuals)
+    return Trend(columns, mean, gains, spread), replace(nuisance, values=detrended), given
 
 
 def _default_features(nuisance: Variable, trend: Trend | None) -> FeatureMap:
@@ -223,8 +194,65 @@ def _default_features(nuisance: Variable, trend: Trend | None) -> FeatureMap:
     return FeatureMap.fit(kernel, nuisance.values, max_rank=_RANK, tolerance=1e-5)
 
 
-def _sample_residuals(
-    features: Function, mean: Function, nuisance: Variable, given: Variable
-) -> Tensor:
-    rows = min(SAMPLE_ROWS, 2**23 // features(nuisance.values[:1]).shape[1])
-    return features(subsample(nuisance.values, rows)) - mean(subsample(given.values, rows))
+def _with_codes(
+    residuals: Residuals,
+    embedding: ConditionalMeanEmbedding,
+    nuisance: Variable,
+    given: Variable,
+    like: Residuals | None,
+) -> Residuals:
+    """Add the indicators of the columns that may be codes, with a covariance of the same norm."""
+    if not (either := nuisance.schema.either):
+        return residuals
+    b = nuisance.read_either_as("label")
+    codes = Encoder.fit(b, columns=either, max_indicators=max(_INDICATORS // len(either), 16))
+    wanted = _covariance_norm(_sample(residuals, nuisance, given))
+    if not codes.width or not wanted:
+        return residuals
+    mean = _regress(embedding, b, given, codes, like and like.as_labels and like.as_labels.mean)
+    as_labels = Residuals(None, codes, mean, None, exact=False)
+    sample = _sample(as_labels, b, given)
+    axes = sample.new_ones(())
+    if codes.width <= _WHITENED_RANK:
+        axes = whitening(sample, _SOFTNESS, _WHITENED_RANK)
+        sample = sample @ axes
+    if not (norm := _covariance_norm(sample)):  # given determines the codes
+        return residuals
+    return replace(residuals, as_labels=replace(as_labels, leading=axes * (wanted / norm) ** 0.5))
+
+
+def _regress(
+    embedding: ConditionalMeanEmbedding,
+    nuisance: Variable,
+    given: Variable,
+    outputs: Function,
+    like: Function | None,
+) -> Function:
+    """E[outputs(b) | c], as a lookup table where it is a smooth function of one number."""
+    mean, _ = embedding.regress(nuisance, given, outputs, like and untabulated(like))
+    smooth = embedding.given_kernel is None and not given.schema.labels and not given.is_constant
+    return tabulate(mean, given.values) if smooth else mean
+
+
+def _in_chunks(function: Function, values: Tensor) -> Tensor:
+    return torch.cat([function(values[rows]) for rows in chunks(len(values), _WHITENED_RANK)])
+
+
+def _gains(residuals: Tensor) -> Tensor:
+    """One over each column's spread; 0 if it has none."""
+    robust = torch.where(varying_columns(residuals), centre_and_scale(residuals)[1], 0)
+    spread = robust.maximum(residuals.abs().mean(0) / 2)  # the second sees rare events
+    return torch.where(spread > _DETERMINED, 1 / spread, 0)
+
+
+def _sample(residuals: Residuals, nuisance: Variable, given: Variable) -> Tensor:
+    """The components of enough rows to estimate their covariance, in at most 64 MB."""
+    rows = min(SAMPLE_ROWS, 2**23 // residuals.mean(given.values[:1]).shape[1])
+    b, c = subsample(nuisance.values, rows), subsample(given.values, rows)
+    return residuals(b, c, b.dtype).leading()
+
+
+def _covariance_norm(centred: Tensor) -> float:
+    """The Frobenius norm, from distinct pairs of rows: wide rows would inflate it otherwise."""
+    rows = subsample(centred, 1024)
+    return float((rows @ rows.T).triu(1).norm()) * 2**0.5 / len(rows)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from circe_torch.kernels import Gaussian, Kernel
-from circe_torch.losses.grams import Gram, gaussian_gram, is_plain_gaussian
+from circe_torch.kernels.grams import Gram, gaussian_blocks
+from circe_torch.kernels.standard import is_plain_gaussian
 
 KEPT_ROWS = 2048
 """Up to this many rows, L is computed once and kept. Beyond it memory grows linearly."""
@@ -145,7 +146,7 @@ def _gaussian_sum(
     """With P = K∘L and u = x/ℓ, the gradient in u is 2(P − diag(P1))u."""
     lengthscale = kernel.lengthscale_for(x)
     scaled = (x - x.mean(0)) / lengthscale
-    gram, ones = gaussian_gram(scaled), torch.ones_like(x[:, :1])
+    gram, ones = gaussian_blocks(scaled), torch.ones_like(x[:, :1])
     product = _SymmetricProduct(torch.cat([scaled, ones], 1) if with_gradient else ones)
     for rows, columns, block in weights.strips():
         similarities = gram(rows, columns)

@@ -9,10 +9,10 @@ from torch import Tensor
 from circe_torch.embedding import ConditionalMeanEmbedding
 from circe_torch.inputs import Variable, varying_columns
 from circe_torch.kernels import Kernel, Stationary
+from circe_torch.kernels.grams import product
 from circe_torch.losses.base import Measurement, Penalty, PenaltyFit, mean_over_layers
 from circe_torch.losses.conditioning import MOMENT_COLUMNS, Classes, GivenRows, fit_conditioning
 from circe_torch.losses.features import moment_features, standardise
-from circe_torch.losses.grams import product
 from circe_torch.losses.nuisance import NuisanceRows, Residuals, fit_residuals
 from circe_torch.losses.pairs import PairWeights, centre, linear_pair_sum, pair_sum
 from circe_torch.sampling import chunks, subsample

@@ -36,8 +36,17 @@ def _renamed(record: str, **names: str) -> Callable[..., Any]:
     return lambda **old: RECORDS[record](**{names.get(key, key): old[key] for key in old})
 
 
+def _terms(numbers: Tensor, centre: Tensor, scale: Tensor, **rest: Any) -> Any:
+    encoder = RECORDS["encoder"](numbers, centre, scale, numbers[:0], centre[:0], tamed=True)
+    return RECORDS["terms"](encoder, **rest)
+
+
 UPGRADES: dict[str, Callable[..., Any]] = {
     "Schema": _schema,
+    "Columns": _renamed(
+        "encoder", numbers="number_columns", labels="label_columns", classes="labels"
+    ),
+    "Terms": _terms,
     "Lane": _renamed("stratum"),
     "Ledger": _renamed("wealth_process"),
     "Stream": _renamed("stream", lanes="strata", ledger="process"),

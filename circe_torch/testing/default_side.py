@@ -13,8 +13,9 @@ from circe_torch.inputs import (
     possible_quantities,
     varying_columns,
 )
+from circe_torch.inputs.scales import centre_and_scale, standardise
 from circe_torch.kernels import FeatureMap, Gaussian
-from circe_torch.kernels.scales import centre_and_scale, principal_axes, standardise
+from circe_torch.kernels.spectrum import principal_axes
 from circe_torch.sampling import fixed_normals, subsample
 from circe_torch.testing.regression import Regression
 from circe_torch.testing.sides import Sample, Side, View
