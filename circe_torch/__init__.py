@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from circe_torch.embedding import ConditionalMeanEmbedding
     from circe_torch.experiments.scoring import predict, predict_file
     from circe_torch.inputs import as_labels, as_numbers
+    from circe_torch.invariance import InvariantHead, Recipe, trade_off
     from circe_torch.lightning import AuditCallback, DomainShiftModule, FairnessModule
     from circe_torch.losses import CIRCE, GCM, HSCIC, HSIC, KCI, AutoWeight
 
@@ -23,16 +24,20 @@ __all__ = [
     "ConditionalMeanEmbedding",
     "DomainShiftModule",
     "FairnessModule",
+    "InvariantHead",
+    "Recipe",
     "as_labels",
     "as_numbers",
     "predict",
     "predict_file",
+    "trade_off",
 ]
 
 _HOMES = {
     "embedding": ("ConditionalMeanEmbedding",),
     "experiments.scoring": ("predict", "predict_file"),
     "inputs": ("as_labels", "as_numbers"),
+    "invariance": ("InvariantHead", "Recipe", "trade_off"),
     "lightning": ("AuditCallback", "DomainShiftModule", "FairnessModule"),
     "losses": ("CIRCE", "GCM", "HSCIC", "HSIC", "KCI", "AutoWeight"),
 }

@@ -9,7 +9,7 @@ import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -185,14 +185,15 @@ def capturing(network: Any, names: Sequence[str]) -> Iterator[dict[str, Tensor]]
         for name in inner:
             module = find_layer(network, name)
             stack.enter_context(module.register_forward_hook(partial(capture, name)))
-        # A compiled graph ignores hooks added after it was traced, as evaluation's graph will be.
-        if inner and not trains and not torch.compiler.is_compiling() and _may_be_compiled():
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if inner and not trains and not torch.compiler.is_compiling():
+            stack.enter_context(eagerly())
         yield captured
 
 
-def _may_be_compiled() -> bool:
-    return "torch._dynamo" in sys.modules  # importing it takes seconds
+def eagerly() -> Any:
+    """A context that turns compiling off: a graph ignores hooks added after it was traced."""
+    may_be_compiled = "torch._dynamo" in sys.modules  # importing it takes seconds
+    return torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext()
 
 
 def layer_features(

@@ -53,7 +53,7 @@ def sample_labels(source: Trainer | Iterable[Any], rows: int = 20_000) -> tuple[
     with nullcontext() if isinstance(loader, ReadAhead) else isolate_rng():
         for batch in _preview(loader, share):
             if isinstance(source, Trainer):
-                batch = _as_in_training(source, batch)
+                batch = as_in_a_step(source, batch)
             _, target, nuisance = read_batch(batch)
             parts.append(to_host({"nuisance": nuisance, "target": target}))
             count += len(next(iter(target.values())) if isinstance(target, Mapping) else target)
@@ -65,7 +65,13 @@ def sample_labels(source: Trainer | Iterable[Any], rows: int = 20_000) -> tuple[
     return labels["nuisance"], labels["target"]
 
 
-def _as_in_training(trainer: Trainer, batch: Any) -> Any:
+def training_batches(trainer: Trainer, rows: int) -> Iterator[Any]:
+    """This rank's share of about `rows` training rows, picked as `sample_labels` picks them."""
+    for batch in _preview(trainer.train_dataloader, -(-rows // trainer.world_size)):
+        yield as_in_a_step(trainer, batch)
+
+
+def as_in_a_step(trainer: Trainer, batch: Any) -> Any:
     """The user's hooks may rescale or recode the labels on their way to the training step."""
     owner: Any = getattr(trainer, "datamodule", None)
     if not is_overridden("on_before_batch_transfer", owner):

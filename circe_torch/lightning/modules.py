@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
 from circe_torch import metrics
@@ -23,20 +22,25 @@ from circe_torch.batches import (
     run_network,
     to_host,
 )
-from circe_torch.inputs import with_labels_in
+from circe_torch.inputs import read_known, with_labels_in
+from circe_torch.inputs.containers import parse
+from circe_torch.invariance.recipe import Recipe
 from circe_torch.lightning.casting import keep_labels_exact
 from circe_torch.lightning.checkpoints import keep_last_checkpoint
-from circe_torch.lightning.labels import sample_labels
+from circe_torch.lightning.held_out import HeldOutSteps
 from circe_torch.lightning.loaders import name_loaders, pool_rows
 from circe_torch.lightning.randomness import RandomStates
 from circe_torch.lightning.streams import read_streams_ahead
-from circe_torch.lightning.tasks import TASKS, widen
-from circe_torch.losses import CIRCE, AutoWeight
+from circe_torch.losses import AutoWeight
 from circe_torch.losses.base import Penalty
+from circe_torch.tasks import find_task, widen
 
 
 class PenalizedModule(LightningModule):
     """Trains `network` on `task loss + weight · penalty(features, nuisance, given=target)`.
+
+    It follows a `Recipe`: with a validation loader, `fit` ends by going back to the best step and
+    correcting the last layer, and the module then holds the model to use.
 
     The base of `FairnessModule` and `DomainShiftModule`, which differ in what they measure.
     Batches are tuples `(inputs, target, nuisance)` or dicts with those keys. Subclasses may
@@ -53,6 +57,9 @@ class PenalizedModule(LightningModule):
             `False` asks for plain independence (demographic parity).
         nuisance_labels: The positions of the nuisance's columns that hold labels; the others then
             hold numbers. By default they are read as the penalty read them, or by their values.
+        offset: Whether training adds log p(y | z) − log p(y) to the logits. See `Recipe`.
+        keep_best: Whether `fit` ends at the step with the least `val/shifted_loss`.
+        correct: Whether `fit` ends by correcting the last layer on the validation rows.
         learning_rate: Of AdamW.
         weight_decay: Of AdamW.
         fit_rows: How many training rows are loaded to fit the penalty.
@@ -68,17 +75,23 @@ class PenalizedModule(LightningModule):
         weight: float = 1.0,
         conditional: bool = True,
         nuisance_labels: Sequence[int] | None = None,
+        offset: bool | None = None,
+        keep_best: bool | None = None,
+        correct: bool | None = None,
         learning_rate: float = 1e-3,
         weight_decay: float = 0.0,
         fit_rows: int = 20_000,
     ) -> None:
         super().__init__()
-        if task not in TASKS:
-            raise ValueError(f"task must be one of {list(TASKS)}, got {task!r}")
-        if not isinstance(penalty, nn.Module | None):
-            raise TypeError(f"penalty must be a module, such as CIRCE(), got {penalty!r}")
-        if not 0 <= weight < math.inf:
-            raise ValueError(f"weight must be finite and at least 0, got {weight}")
+        steps = {"offset": offset, "keep_best": keep_best, "correct": correct}
+        recipe = Recipe(
+            task=task,
+            penalty=penalty,
+            weight=weight,
+            conditional=conditional,
+            losses=self.task_losses,
+            **steps,
+        )
         if fit_rows < 1:
             raise ValueError(f"fit_rows must be positive, got {fit_rows}")
         for name in layer_names(layer):
@@ -93,16 +106,23 @@ class PenalizedModule(LightningModule):
                 "nuisance_labels": None
                 if nuisance_labels is None
                 else [*map(int, nuisance_labels)],
+                **{name: None if step is None else bool(step) for name, step in steps.items()},
                 "learning_rate": float(learning_rate),
                 "weight_decay": float(weight_decay),
                 "fit_rows": int(fit_rows),
             }
         )
         self.network = network
-        self.penalty: Any = AutoWeight(CIRCE()) if penalty is None else penalty
-        self.task = TASKS[task]
+        self.recipe = recipe
+        self.task = find_task(task)
+        self._held_out = HeldOutSteps()
         self._evaluated: dict[int, list[dict[str, Any]]] = defaultdict(list)
         self._random_states = RandomStates()
+
+    @property
+    def penalty(self) -> Any:
+        """The recipe's penalty."""
+        return self.recipe.penalty
 
     def forward(self, inputs: Any) -> Any:
         return call_network(self.network, inputs)
@@ -128,19 +148,12 @@ class PenalizedModule(LightningModule):
     def training_loss(self, batch: Batch) -> Tensor:
         """The scalar to minimise on one batch."""
         output, features = run_network(self.network, batch.inputs, self.hparams["layer"])
-        loss = self.task_losses(output, batch.target).mean()
-        logs = {"task_loss": loss}
-        if weight := self.hparams["weight"]:
-            adaptive = getattr(self.penalty, "weight", 1.0)  # read first: the call adapts it
-            features = self.penalized(features)
-            term = self.penalty(
-                features if len(features) > 1 else next(iter(features.values())),
-                batch.nuisance,
-                given=batch.target if self.hparams["conditional"] else None,
-            )
-            loss = loss + weight * term
-            logs |= {"penalty": term / adaptive, "weight": weight * adaptive}
-        self.log_training(logs)
+        features = self.penalized(features)
+        seen = features if len(features) > 1 else next(iter(features.values()))
+        self.recipe.weight = self.hparams["weight"]  # which a callback may put on a schedule
+        loss = self.recipe(output, batch.target, batch.nuisance, seen)
+        if self._logs_now():
+            self.log_training(self.recipe.logs())
         return loss
 
     def penalized(self, features: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -152,22 +165,26 @@ class PenalizedModule(LightningModule):
 
         On a small network, logging at every step would cost as much as the penalty.
         """
+        if self._logs_now():
+            named = {f"train/{name}": value for name, value in values.items()}
+            self.log_dict(named, prog_bar=prog_bar)
+
+    def _logs_now(self) -> bool:
         trainer = self.trainer
         ends = trainer.is_last_batch or trainer.global_step + 1 == trainer.max_steps
         step = trainer.global_step // max(1, len(trainer.optimizers)) + 1
         every = trainer.log_every_n_steps
-        if ends or trainer.should_stop or (every and step % every == 0):
-            named = {f"train/{name}": value for name, value in values.items()}
-            self.log_dict(named, prog_bar=prog_bar)
+        return bool(ends or trainer.should_stop or (every and step % every == 0))
 
     def measure(self, rows: dict[str, Any]) -> dict[str, float]:
         """Metrics of one loader's `predictions`, `scores`, `losses`, `target` and `nuisance`."""
-        predictions, target = rows["predictions"], rows["target"]
-        errors = self.task.errors(predictions, target)
-        return {
-            **self.task.score(predictions, target),
-            "worst_group_error": metrics.worst_group_error(errors, rows["nuisance"]),
-        }
+        measures = self.task.score(rows["scores"], rows["target"])
+        if known := known_rows(rows):
+            errors = self.task.errors(known["predictions"], known["target"])
+            given = self.task.given(known["target"]) if self.task.classifies else None
+            worst = metrics.worst_group_error(errors, known["nuisance"], given=given)
+            measures["worst_group_error"] = worst
+        return measures
 
     def configure_optimizers(self) -> Any:
         parameters = list(self.network.parameters())
@@ -189,12 +206,10 @@ class PenalizedModule(LightningModule):
     def on_train_start(self) -> None:
         self._random_states.on_train_start(self.trainer)
         # By now a checkpoint is restored, and each rank's loader gives its own share of the rows.
-        if self.hparams["weight"] and not getattr(self.penalty, "is_fitted", True):
-            # These are on the CPU, where the fit stays: an Apple GPU has no float64.
-            nuisance, target = sample_labels(self.trainer, self.hparams["fit_rows"])
-            with isolate_rng():
-                self.penalty.fit(self.declare_nuisance(nuisance), given=self.given(target))
-            self.penalty.to(self.device)
+        self._held_out.on_train_start(self)
+
+    def on_train_end(self) -> None:
+        self._held_out.on_train_end(self)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         loss = self.training_loss(read_batch(batch))
@@ -222,7 +237,7 @@ class PenalizedModule(LightningModule):
         rows = {
             "losses": self.task_losses(output, batch.target),
             "predictions": self.task.predictions(output),
-            "scores": self.task.scores(output),
+            "scores": widen(output),
             "target": batch.target,
             "nuisance": batch.nuisance,
         }
@@ -233,23 +248,45 @@ class PenalizedModule(LightningModule):
             rows = pool_rows(self.trainer, loader, self._evaluated.pop(index, []))
             if rows is None:
                 continue
+            watched = stage == "val" and not index
+            estimates = self._held_out.observe(self, rows) if watched else {}
             rows["nuisance"] = self.declare_nuisance(rows["nuisance"])
+            rows["scores"] = rows["scores"].reshape(len(rows["scores"]), -1)
             loss = rows["losses"].mean().item()
             # A run that has diverged is for the user's callbacks to stop, not for a metric's check.
             measures = {"loss": loss, **(self.measure(rows) if math.isfinite(loss) else {})}
+            measures |= estimates
             self.log_dict({f"{name}/{k}": value for k, value in measures.items()}, sync_dist=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Weight averaging saves its copy of the module, which was made before the penalty's fit.
-        checkpoint["state_dict"].update(self.penalty.state_dict(prefix="penalty."))
+        checkpoint["state_dict"].update(self.recipe.state_dict(prefix="recipe."))
+        self._held_out.on_save_checkpoint(self, checkpoint)
         self._random_states.on_save_checkpoint(self.trainer, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._trainer is not None:
             self._random_states.on_load_checkpoint(self.trainer, checkpoint)
+            self._held_out.on_load_checkpoint(self, checkpoint)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Open the state dicts of 0.1.0 too, which hold the penalty and no recipe."""
+        for key in [key for key in state if key.startswith(f"{prefix}penalty.")]:
+            state[f"{prefix}recipe.{key.removeprefix(prefix)}"] = state.pop(key)
+        state.setdefault(f"{prefix}recipe._extra_state", self.recipe.get_extra_state())
+        super()._load_from_state_dict(state, prefix, *args)
 
     def on_fit_start(self) -> None:
         self._random_states.on_fit_start(self.trainer)
+
+
+def known_rows(rows: dict[str, Any]) -> dict[str, Any]:
+    """The rows whose nuisance is known; an empty dict if there are none."""
+    known = ~parse(rows["nuisance"], "nuisance").numbers.isnan().any(1)
+    if known.all() or not known.any():
+        return rows if known.all() else {}
+    nuisance, _, _ = read_known(rows["nuisance"], None)
+    return {name: nuisance if name == "nuisance" else rows[name][known] for name in rows}
 
 
 class DomainShiftModule(PenalizedModule):
@@ -286,12 +323,14 @@ class FairnessModule(PenalizedModule):
         return features | {OUTPUT: widen(features[OUTPUT]).sigmoid()}
 
     def measure(self, rows: dict[str, Any]) -> dict[str, float]:
-        predictions, target, nuisance = rows["predictions"], rows["target"], rows["nuisance"]
         measures = super().measure(rows)
+        if not (rows := known_rows(rows)):
+            return measures
+        predictions, target, nuisance = rows["predictions"], rows["target"], rows["nuisance"]
         if self.task.classifies:
             measures["odds_gap"] = metrics.odds_gap(predictions, nuisance, given=target)
             measures["parity_gap"] = metrics.parity_gap(predictions, nuisance)
-        if rows["scores"] is not None:
+        if self.hparams["task"] != "multiclass":
             given = self.given(target)
             measures["nuisance_r2"] = metrics.nuisance_r2(rows["scores"], nuisance, given=given)
         return measures

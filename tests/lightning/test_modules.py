@@ -14,6 +14,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from circe_torch import CIRCE, DomainShiftModule, FairnessModule, metrics
 
+CLASSIFIER_METRICS = {"auc", "odds_gap", "parity_gap"} | {
+    f"{who}{name}" for who in ("", "constant_") for name in ("accuracy", "balanced_accuracy")
+}
+
 
 def weights(module):
     return nn.utils.parameters_to_vector(module.network.parameters()).detach()
@@ -48,26 +52,26 @@ def test_defaults_remove_a_shortcut_that_plain_training_takes():
 @pytest.mark.parametrize(
     ("task", "outputs", "expected"),
     [
-        ("regression", 1, {"mse", "nuisance_r2"}),
-        ("binary", 1, {"accuracy", "odds_gap", "parity_gap", "nuisance_r2"}),
-        ("multiclass", 3, {"accuracy", "odds_gap", "parity_gap"}),
+        ("regression", 1, {"mse", "constant_mse", "r2", "nuisance_r2"}),
+        ("binary", 1, {*CLASSIFIER_METRICS, "nuisance_r2"}),
+        ("multiclass", 3, CLASSIFIER_METRICS),
     ],
 )
-def test_every_task_logs_its_penalty_weight_and_metrics(task, outputs, expected, tmp_path):
+def test_every_task_logs_its_push_and_metrics(task, outputs, expected, tmp_path):
     module = FairnessModule(network(outputs), task=task)
     run = trainer(logger=CSVLogger(tmp_path), log_every_n_steps=1)
     run.fit(module, shortcut_loader(task), shortcut_loader(task, seed=1))
     header = (tmp_path / "lightning_logs/version_0/metrics.csv").read_text().splitlines()[0]
-    assert set(header.split(",")) == {
+    assert "final/shifted_loss" in header
+    assert {name for name in header.split(",") if not name.startswith("final/")} == {
         "epoch",
         "step",
-        *(f"train/{name}" for name in ("loss", "task_loss", "penalty", "weight")),
-        *(f"val/{name}" for name in {"loss", "worst_group_error", *expected}),
+        *(f"train/{name}" for name in ("loss", *module.recipe.logs())),
+        *(f"val/{name}" for name in {"loss", "shifted_loss", "dependence", "worst_group_error"}),
+        *(f"val/{name}" for name in expected),
     }
     logged = run.callback_metrics
     assert all(value.isfinite() for value in logged.values())
-    weighted = logged["train/weight"] * logged["train/penalty"]
-    assert logged["train/loss"] == pytest.approx(logged["train/task_loss"] + weighted)
 
 
 def test_training_is_logged_on_the_trainers_schedule(tmp_path):
@@ -121,7 +125,7 @@ def test_nuisances_may_be_strings_or_mixed_columns(nuisance_of):
     loader = DataLoader([(x, y, nuisance_of(z)) for x, y, z in shortcut_data("binary")], 64)
     run = trainer()
     run.fit(FairnessModule(network(), task="binary"), loader, loader)
-    assert run.callback_metrics["train/penalty"] != 0
+    assert run.callback_metrics["val/shifted_loss"] > 0
     assert 0 <= run.callback_metrics["val/odds_gap"] <= 2
 
 
@@ -167,7 +171,7 @@ def test_a_torchvision_backbone_is_penalised_at_a_named_layer():
     run.fit(module, loader)
     assert calls[0][0].shape == (32, 1024)
     assert calls[0][0].requires_grad
-    assert run.callback_metrics["train/penalty"].isfinite()
+    assert run.callback_metrics["train/loss"].isfinite()
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed"])
@@ -183,7 +187,7 @@ def test_half_precision_rounds_neither_nuisance_nor_target(precision):
     assert features.dtype == torch.bfloat16
     assert torch.equal(seen_years, years)
     assert torch.equal(seen_target, target)
-    assert run.callback_metrics["train/penalty"].isfinite()
+    assert run.callback_metrics["train/loss"].isfinite()
 
 
 def test_load_from_checkpoint_restores_the_settings_and_the_fitted_penalty(tmp_path):
@@ -218,7 +222,6 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path):
     fit(2)[1].save_checkpoint(tmp_path / "half.ckpt")
     resumed, _ = fit(4, tmp_path / "half.ckpt")
     assert torch.equal(weights(resumed), weights(whole))
-    assert resumed.penalty.weight == whole.penalty.weight
 
 
 def test_fitting_the_penalty_changes_no_later_batch():

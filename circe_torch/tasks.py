@@ -6,9 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchmetrics.functional import mean_squared_error
 
-from circe_torch.inputs import as_labels, as_numbers
+from circe_torch.inputs import Data, as_labels, as_numbers, read
+
+_LEAST_AUC = 0.525  # a model at or below these has learnt nothing of use
+_LEAST_R2 = 0.01
 
 
 class Task(ABC):
@@ -24,9 +26,9 @@ class Task(ABC):
     def predictions(self, output: Tensor) -> Tensor:
         """Each row's predicted values or class."""
 
-    def scores(self, output: Tensor) -> Tensor | None:
-        """The output as (n, d) numbers, where it is narrow enough to keep for a whole epoch."""
-        return widen(output).reshape(len(output), -1)
+    @abstractmethod
+    def constant(self, target: Tensor, outputs: int = 0) -> Tensor:
+        """The output with the least loss on a target from `read_target`, for `outputs` or more."""
 
     def errors(self, predictions: Tensor, target: Tensor) -> Tensor:
         """Each row's squared error, or 1 where its class is wrong."""
@@ -35,12 +37,44 @@ class Task(ABC):
             return (predictions != target).double()
         return (predictions.double() - target).square().mean(1)
 
-    def score(self, predictions: Tensor, target: Tensor) -> dict[str, float]:
-        """The task's headline metric, by name."""
-        if self.classifies:
-            return {"accuracy": 1 - self.errors(predictions, target).mean().item()}
-        target = target.reshape(predictions.shape)
-        return {"mse": mean_squared_error(predictions.double(), target.double()).item()}
+    def score(self, output: Tensor, target: Tensor) -> dict[str, float]:
+        """The task's metrics by name, and under `constant_` what the best constant would score.
+
+        A constant's AUC is 0.5 and its R² is 0. With more than two classes the AUC is the mean of
+        each one's against the rest.
+        """
+        from torchmetrics.functional.classification import multiclass_auroc  # slow to import
+
+        target = self.read_target(target)
+        errors = self.errors(self.predictions(output), target)
+        if not self.classifies:
+            mse, variance = errors.mean(), target.var(0, correction=0).mean()
+            scores = {"mse": mse, "constant_mse": variance, "r2": 1 - mse / variance}
+        else:
+            classes, codes, counts = target.unique(return_inverse=True, return_counts=True)
+            scores = {
+                "accuracy": 1 - errors.mean(),
+                "constant_accuracy": counts.max() / len(target),
+                "balanced_accuracy": 1 - (codes.bincount(errors) / counts).mean(),
+                "constant_balanced_accuracy": torch.tensor(1 / len(classes)),
+            }
+            if len(classes) > 1:
+                logits = output.double().reshape(len(output), -1)
+                logits = F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+                chances = logits[:, classes].softmax(1)
+                scores["auc"] = multiclass_auroc(chances, codes, len(classes), validate_args=False)
+        return {name: value.item() for name, value in scores.items() if value.isfinite()}
+
+    def read_target(self, target: Data) -> Tensor:
+        """A checked target on the CPU: class indices of shape (n,), or numbers of shape (n, k)."""
+        variable = read(as_labels(target) if self.classifies else as_numbers(target), "the target")
+        values = variable.values.cpu()
+        if not self.classifies:
+            return values
+        if variable.schema.tables or values.shape[1] != 1:
+            raise ValueError("the target must be one column of class indices, from 0")
+        self.given(values)
+        return values[:, 0].long()
 
     def given(self, target: Tensor) -> Any:
         """The target, marked so that no one has to guess whether its integers are classes."""
@@ -62,6 +96,9 @@ class Regression(Task):
     def predictions(self, output: Tensor) -> Tensor:
         return widen(output).reshape(len(output), -1)
 
+    def constant(self, target: Tensor, outputs: int = 0) -> Tensor:
+        return target.mean(0)
+
 
 class Binary(Task):
     """Cross-entropy on one logit per row, and targets of 0 or 1."""
@@ -79,6 +116,9 @@ class Binary(Task):
 
     def predictions(self, output: Tensor) -> Tensor:
         return (output.flatten() > 0).long()
+
+    def constant(self, target: Tensor, outputs: int = 0) -> Tensor:
+        return _log_shares(target, 2).diff()
 
     def given(self, target: Tensor) -> Any:
         given = super().given(target)
@@ -101,12 +141,12 @@ class Multiclass(Task):
     def predictions(self, output: Tensor) -> Tensor:
         return output.argmax(1)
 
-    def scores(self, output: Tensor) -> None:
-        return None
+    def constant(self, target: Tensor, outputs: int = 0) -> Tensor:
+        return _log_shares(target, max(outputs, 2))
 
     def given(self, target: Tensor) -> Any:
         given = super().given(target)
-        if target.is_floating_point() and len(stray := target[target.frac() != 0]):
+        if len(stray := target[(target.double().frac() != 0) | (target < 0)]):
             raise ValueError(f"task='multiclass' needs class indices, got {stray[0].item()}")
         return given
 
@@ -116,6 +156,36 @@ TASKS: dict[str, Task] = {
     "binary": Binary(),
     "multiclass": Multiclass(),
 }
+
+
+def find_task(name: str) -> Task:
+    """The task of this name."""
+    if name not in TASKS:
+        raise ValueError(f"task must be one of {list(TASKS)}, got {name!r}")
+    return TASKS[name]
+
+
+def describe_collapse(scores: dict[str, float]) -> str | None:
+    """Why a model with these `Task.score`s is no better than a constant; `None` if it is better."""
+    if scores.get("r2", 1) <= _LEAST_R2:
+        reason = f"its R² is {scores['r2']:.2f}"
+    elif scores.get("auc", 1) <= _LEAST_AUC:
+        reason = f"its AUC is {scores['auc']:.2f}"
+    elif "auc" in scores and scores["balanced_accuracy"] <= scores["constant_balanced_accuracy"]:
+        reason = (
+            f"its balanced accuracy is {scores['balanced_accuracy']:.2f}, though with an AUC of "
+            f"{scores['auc']:.2f} another threshold would serve"
+        )
+    else:
+        return None
+    return (
+        f"on held-out rows the model decides no better than a constant: {reason}. A constant "
+        "depends on nothing, so small gaps are no sign of fairness here."
+    )
+
+
+def _log_shares(target: Tensor, classes: int) -> Tensor:
+    return (target.bincount(minlength=classes).clamp_min(0.5) / len(target)).log()
 
 
 def widen(output: Tensor) -> Tensor:

@@ -1,0 +1,346 @@
+"""Training a network so that its invariance holds on new rows, in any framework."""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from circe_torch.inputs import Data, as_numbers, read_known
+from circe_torch.invariance.correction import HeldOut, fit_correction
+from circe_torch.invariance.dependence import Instruments, shifted_loss
+from circe_torch.invariance.last_layer import (
+    NetworkRows,
+    device_of,
+    read_layer,
+    read_rows,
+    write_layer,
+)
+from circe_torch.invariance.linear import Losses, ridge_regression
+from circe_torch.invariance.shortcut import Shortcut
+from circe_torch.losses import CIRCE, AutoWeight
+from circe_torch.precision import full_precision
+from circe_torch.state import Fitted, record
+from circe_torch.tasks import describe_collapse, find_task, widen
+
+MIN_ROWS = 20
+"""Fewer rows with a known nuisance choose and correct nothing."""
+
+TRAINING_ROWS = 10_000
+"""How many training rows `Recipe.finish` reads, to learn the correction's directions."""
+
+_VALIDATION_ROWS = 50_000  # these measure a correlation to 0.005
+_STANDARD_ERRORS = 2.0
+
+
+@record
+class RecipePlan:
+    """What `Recipe.fit` learnt, and which steps it settled on."""
+
+    shortcut: Shortcut
+    offset: bool
+    keep_best: bool
+
+
+class Recipe(Fitted[RecipePlan]):
+    """A training loss with a penalty, and three steps that make its effect hold on new rows.
+
+    A network with more parameters than rows can satisfy any penalty by memorising the few rows
+    that contradict a shortcut. Against that:
+
+    1. *Offset.* In training, log p(y | z) − log p(y) is added to a classifier's logits, so the
+       shortcut earns nothing.
+    2. *Best step.* `validate` estimates the loss under shift, and keeps the step with the least.
+    3. *Correction.* `finish` removes the dependence that validation rows show and training rows do
+       not, by subtracting a prediction of the nuisance in the last linear layer.
+
+    Args:
+        task: `"regression"`, `"binary"` (one logit per row) or `"multiclass"`.
+        penalty: By default `AutoWeight(CIRCE())`. With any but an `AutoWeight`, the three steps
+            are taken only if asked for.
+        weight: Multiplies the penalty. With 0 the training is plain, and nothing is fitted.
+        conditional: Whether dependence that the target explains is allowed (equalised odds).
+            `False` asks for plain independence, and rules out the first two steps.
+        offset: By default, if the network has more trainable parameters than there are rows, and
+            the penalty has no tolerance.
+        keep_best: By default, if the network has more trainable parameters than there are rows.
+        correct: By default, yes.
+        losses: Gives each row's loss from output and target, if not the task's usual one.
+
+    Attributes:
+        best: The step that is kept so far, as tensors and numbers; `None` before there is one.
+            It is not in the state dict: save it beside the optimiser's state to resume a run.
+
+    Example:
+        >>> inputs, target = torch.randn(200, 4), torch.randint(2, (200,))
+        >>> site, network = torch.randint(3, (200,)), nn.Linear(4, 1)
+        >>> recipe = Recipe(task="binary").fit(site, given=target, network=network)
+        >>> recipe(network(inputs), target, site).backward()
+    """
+
+    def __init__(
+        self,
+        *,
+        task: str,
+        penalty: nn.Module | None = None,
+        weight: float = 1.0,
+        conditional: bool = True,
+        offset: bool | None = None,
+        keep_best: bool | None = None,
+        correct: bool | None = None,
+        losses: Losses | None = None,
+    ) -> None:
+        super().__init__()
+        self._task = find_task(task)
+        if not isinstance(penalty, nn.Module | None):
+            raise TypeError(f"penalty must be a module, such as CIRCE(), got {penalty!r}")
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"weight must be finite and at least 0, got {weight}")
+        if (offset or keep_best) and not conditional:
+            raise ValueError("offset and keep_best aim at independence given the target")
+        if offset and not self._task.classifies:
+            raise ValueError("offset is added to logits, so it needs a classification task")
+        if (offset or keep_best or correct) and not weight:
+            raise ValueError("weight=0 is plain training, without offset, keep_best or correct")
+        self.task, self.weight, self.conditional = task, weight, conditional
+        self.offset, self.keep_best, self.correct = offset, keep_best, correct
+        self.penalty: Any = AutoWeight(CIRCE()) if penalty is None else penalty
+        self.best: dict[str, Any] | None = None
+        self._losses = losses or self._task.losses
+        self._logs: dict[str, Any] = {}
+
+    @property
+    def needs_fit(self) -> bool:
+        """Whether `fit` has anything left to learn."""
+        unfitted = not getattr(self.penalty, "is_fitted", True)
+        return bool(self.weight) and (unfitted or (self._takes_steps and not self.is_fitted))
+
+    @property
+    def _automatic(self) -> bool:
+        return isinstance(self.penalty, AutoWeight)
+
+    @property
+    def _takes_steps(self) -> bool:
+        return bool(self._automatic or self.offset or self.keep_best or self.correct)
+
+    def fit(
+        self, nuisance: Data, *, given: Tensor, network: nn.Module, rows: int | None = None
+    ) -> Self:
+        """Learn how nuisance and target are related. A penalty that is fitted already is kept.
+
+        Args:
+            nuisance: Of the training rows. NaN or None marks a row where it is unknown.
+            given: Their target.
+            network: Only its trainable parameters are counted.
+            rows: The size of the training set, if these rows are a sample of it.
+        """
+        if not self.weight:
+            return self
+        declared = self._task.given(given)
+        if not getattr(self.penalty, "is_fitted", True):
+            self.penalty.fit(nuisance, given=declared if self.conditional else None)
+        if not self._takes_steps:
+            return self
+        with torch.inference_mode(False), full_precision():
+            target = self._task.read_target(given)
+            variable, _, known = read_known(nuisance, as_numbers(target))
+            shortcut = Shortcut.fit(variable, target[known.cpu()], self._task.classifies)
+        size = sum(part.numel() for part in network.parameters() if part.requires_grad)
+        memorises = self._automatic and self.conditional and size > (rows or len(target))
+        offset = memorises and self._task.classifies and not self.penalty.tolerance
+        self.store(
+            RecipePlan(shortcut, _chosen(self.offset, offset), _chosen(self.keep_best, memorises))
+        )
+        self.best = None
+        return self
+
+    def forward(
+        self,
+        output: Tensor,
+        target: Tensor,
+        nuisance: Data,
+        features: Tensor | Mapping[str, Tensor] | None = None,
+    ) -> Tensor:
+        """The scalar to minimise on one batch: mean loss(output + offset) + weight · penalty.
+
+        Args:
+            output: The network's logits or predicted values.
+            features: What the penalty sees, if not the output.
+        """
+        shifted = output
+        if self.is_fitted and self.fitted().offset:
+            shortcut = self.fitted().shortcut
+            with full_precision():
+                offset = shortcut.offset(shortcut.encode(nuisance), output[0].numel())
+            shifted = widen(output) + offset.to(output.device).reshape(output.shape)
+        loss = self._losses(shifted, target).mean()
+        self._logs = {"task_loss": loss.detach()}
+        if not self.weight:
+            return loss
+        given = target if self.conditional else None
+        term = self.penalty(output if features is None else features, nuisance, given=given)
+        if not self._automatic:
+            self._logs["penalty"] = term.detach()
+        return loss + self.weight * term
+
+    def logs(self) -> dict[str, Any]:
+        """The last batch's `task_loss`; the `dependence` and `push`, or a fixed `penalty`."""
+        names = ("dependence", "push") if self.weight else ()
+        found = {name: getattr(self.penalty, name, None) for name in names}
+        return self._logs | {name: value for name, value in found.items() if value is not None}
+
+    def validate(self, network: nn.Module, batches: Iterable[Any]) -> dict[str, float]:
+        """Run the network on validation batches `(inputs, target, nuisance)`, then `observe`."""
+        rows = read_rows(network, batches, _VALIDATION_ROWS)
+        if rows is None:
+            raise ValueError("there are no validation batches")
+        return self.observe(network, rows.output, rows.target, rows.nuisance)
+
+    def observe(
+        self, network: nn.Module, output: Tensor, target: Tensor, nuisance: Data, keep: bool = True
+    ) -> dict[str, float]:
+        """Judge the network by its output on all validation rows, and keep its step if best.
+
+        A step replaces the one kept if its `shifted_loss` is lower, or if its outputs depend
+        clearly less on the nuisance: that estimate sees no shortcut that is uncorrelated with the
+        target. The rows may be as skewed as the training rows.
+
+        Returns:
+            The `shifted_loss`, an estimate of the loss where the shortcut is useless, and the
+            `dependence`, as a correlation. They are NaN if too few rows have a known nuisance, and
+            left out if the recipe takes none of its three steps.
+        """
+        if not self.is_fitted:
+            return {}
+        with torch.inference_mode(False), full_precision():
+            rows = self._known(NetworkRows(output.detach().cpu(), target.cpu(), nuisance))
+            if rows is None:
+                return {"shifted_loss": math.nan, "dependence": math.nan}
+            shortcut, losses = self.fitted().shortcut, self._rated(network, output, rows)
+            read = self._task.read_target(rows.target)
+            loss = shifted_loss(shortcut, rows.output, read, rows.nuisance, losses)
+            dependence = self._instruments(rows).dependence(rows.output)
+        found = {"shifted_loss": loss, "dependence": dependence}
+        if keep and self.fitted().keep_best and self._improves(found, len(rows.output)):
+            self.best = {**found, "weights": copy_weights(network)}
+        return found
+
+    def finish(
+        self,
+        network: nn.Module,
+        training: Iterable[Any],
+        validation: Iterable[Any],
+        across_ranks: bool = False,
+    ) -> dict[str, float]:
+        """Go back to the best step and correct its last layer, in place.
+
+        A network that does not end in a trainable `nn.Linear` with a bias is not corrected. A
+        warning says so if the final model is no better than a constant.
+
+        Args:
+            training: Batches `(inputs, target, nuisance)`, of which 10,000 rows are read.
+            validation: Such batches of held-out rows; read twice if an earlier step is restored.
+            across_ranks: Whether every rank calls this, each with its share of the batches.
+
+        Returns:
+            The final model's metrics on the validation rows, with those of `observe`.
+        """
+        if not self.is_fitted:
+            return {}
+        held_out = read_rows(network, validation, _VALIDATION_ROWS, across_ranks)
+        if held_out is None:
+            return {}
+        before = self.best
+        self.observe(network, *held_out[:3])
+        if before is not None and self.best is before:
+            network.load_state_dict(before["weights"], strict=False)
+            held_out = read_rows(network, validation, _VALIDATION_ROWS, across_ranks)
+        if held_out is None or not held_out.output.isfinite().all():
+            return {}
+        output = held_out.output
+        if _chosen(self.correct, self._automatic) and held_out.layer is not None:
+            seen = read_rows(network, training, TRAINING_ROWS, across_ranks)
+            if seen is not None and seen.layer is held_out.layer:
+                with torch.inference_mode(False), full_precision():
+                    output = self._correct(network, seen, held_out)
+        scores = self._task.score(output, held_out.target)
+        if collapse := describe_collapse(scores):
+            warnings.warn(collapse, stacklevel=2)
+        return scores | self.observe(network, output, *held_out[1:3], keep=False)
+
+    def _improves(self, found: dict[str, float], rows: int) -> bool:
+        if self.best is None:
+            return True
+        clearly_less = self.best["dependence"] - _STANDARD_ERRORS / rows**0.5
+        return found["shifted_loss"] < self.best["shifted_loss"] or (
+            found["dependence"] < clearly_less
+        )
+
+    def _correct(self, network: nn.Module, seen: NetworkRows, held_out: NetworkRows) -> Tensor:
+        """Change the last layer, and return its new output on the held-out rows."""
+        layer, train, rows = held_out.layer, self._known(seen), self._known(held_out)
+        if layer is None or train is None or rows is None:
+            return held_out.output
+        # One set of instruments for both, so that their moments can be compared.
+        pairs = zip(train[:3], rows[:3], strict=True)
+        instruments = self._instruments(NetworkRows(*map(torch.cat, pairs)))
+        theirs, ours = instruments[: len(train.output)], instruments[len(train.output) :]
+        directions, _ = ridge_regression(train.features, theirs.values.to(train.features))
+        target = self._task.read_target(rows.target)
+        weights = self.fitted().shortcut.class_weights(target)
+        rated = self._rated(network, held_out.output, rows)
+        correction = fit_correction(
+            HeldOut(rows.output, directions(rows.features), target, ours),
+            lambda outputs, target: weights * rated(outputs, target),
+            self._task.classifies,
+            getattr(self.penalty, "tolerance", 0.0),
+            accepted=(train.output, theirs),
+        )
+        corrected = correction.fold(read_layer(layer), directions)
+        write_layer(layer, corrected)
+        return corrected(held_out.features).to(held_out.output).view_as(held_out.output)
+
+    def _known(self, rows: NetworkRows) -> NetworkRows | None:
+        """The rows whose nuisance is known, encoded, with outputs of shape (n, k); if enough."""
+        nuisance = self.fitted().shortcut.encode(rows.nuisance)
+        known = ~nuisance.isnan().any(1)
+        if known.sum() < MIN_ROWS or not rows.output.isfinite().all():
+            return None
+        output = widen(rows.output).reshape(len(known), -1)
+        features = None if rows.features is None else rows.features[known]
+        return NetworkRows(output[known], rows.target[known], nuisance[known], features)
+
+    def _instruments(self, rows: NetworkRows) -> Instruments:
+        given = self._task.read_target(rows.target) if self.conditional else None
+        return Instruments.of(self.fitted().shortcut, rows.nuisance, given)
+
+    def _rated(self, network: nn.Module, output: Tensor, rows: NetworkRows) -> Losses:
+        """The loss on `rows`, which gets its arguments in the form and place that training gave."""
+        device, dtype = device_of(network), widen(output).dtype
+        shape, target = (-1, *output.shape[1:]), rows.target.to(device)
+        return lambda outputs, _: (
+            self._losses(outputs.to(device, dtype).reshape(shape), target).cpu().to(outputs.dtype)
+        )
+
+    def extra_repr(self) -> str:
+        if not self.is_fitted:
+            return f"task={self.task!r}"
+        plan = self.fitted()
+        return f"task={self.task!r}, offset={plan.offset}, keep_best={plan.keep_best}"
+
+
+def copy_weights(network: nn.Module) -> dict[str, Tensor]:
+    """A copy, on the CPU, of all that training changes: frozen parameters are left out."""
+    frozen = {name for name, part in network.named_parameters() if not part.requires_grad}
+    with torch.inference_mode(False):
+        return {
+            name: value.detach().to("cpu", copy=True)
+            for name, value in network.state_dict().items()
+            if name not in frozen and type(value) is Tensor
+        }
+
+
+def _chosen(choice: bool | None, default: bool) -> bool:
+    return bool(default if choice is None else choice)
