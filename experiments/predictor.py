@@ -43,6 +43,8 @@ class Predictor:
 
     Attributes:
         unseen: For each column, the counts of the scored categories that training never saw.
+        blank: For each column of numbers that was never blank in training, its blank scored rows:
+            how many, and the first.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Predictor:
     ) -> None:
         self.network, self.preprocessing, self.model = network, preprocessing, model
         self.unseen: dict[str, Counter[str]] = defaultdict(Counter)
+        self.blank: dict[str, tuple[int, Any]] = {}
         numbers = preprocessing.numbers
         self.embedding_width = sum(name in numbers for name in embedding_names(len(numbers)))
         embedded = set(embedding_names(self.embedding_width))
@@ -123,8 +126,13 @@ class Predictor:
         return self.preprocessing.target.decode(output).set_axis(rows)
 
     def notes(self) -> list[str]:
-        """A line for each column in which a scored category was new to the model."""
-        return [
+        """A line for each column in which the scored rows held something new to the model."""
+        blanks = [
+            f"column {name!r} was never blank in training, but is in {count:,} rows, such as row "
+            f"{row}; they get the training median"
+            for name, (count, row) in self.blank.items()
+        ]
+        return blanks + [
             f"column {name!r} has categories that training never saw in {counts.total():,} rows, "
             f"such as {', '.join(repr(value[:40]) for value, _ in counts.most_common(3))}; they "
             f"count as {'rare' if self.preprocessing.categories[name].rare else 'no category'}"
@@ -148,7 +156,10 @@ class Predictor:
         """A column as the kind that it was in training, whatever these rows look like."""
         if name in self.preprocessing.categories:
             return table.column(own, labels=True)
-        column = table.column(own)
+        try:
+            column = table.column(own)
+        except ValueError as error:  # here a column's kind is the model's, not the user's choice
+            raise ValueError(str(error).partition(", or name the column")[0]) from error
         if isinstance(column.dtype, pd.CategoricalDtype):
             column, words = column.astype(object).str.lower().map(_BOOLEANS), column
             if len(strays := words[column.isna() & words.notna()]):
@@ -161,6 +172,9 @@ class Predictor:
         if dates != column.attrs.get("dates", False) and column.notna().any():
             held, holds = ("dates", "numbers") if dates else ("numbers", "dates")
             raise ValueError(f"{table.source}: column {own!r} held {held} in training, not {holds}")
+        if self.preprocessing.numbers[name].complete and (blank := column.isna()).any():
+            count, row = self.blank.get(name, (0, blank.idxmax()))
+            self.blank[name] = count + int(blank.sum()), row
         return column
 
 

@@ -3,11 +3,12 @@
 import inspect
 import logging
 import math
+import re
 import warnings
 from pathlib import Path
 from typing import Any
 
-from hydra.utils import get_object, instantiate
+from hydra.utils import instantiate
 from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_everything
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
@@ -61,13 +62,19 @@ def train(config: DictConfig, directory: Path, run: Any) -> dict[str, Any]:
 
 def load_task(config: DictConfig) -> Task:
     """Call the data's `_target_`, asking for the oracle's training rows if the method is that."""
-    if not config.method.oracle:
-        return instantiate(config.data, _convert_="all")
-    if "oracle" not in inspect.signature(get_object(config.data._target_)).parameters:
+    load = instantiate(config.data, _partial_=True, _convert_="all")
+    if config.method.oracle and "oracle" not in inspect.signature(load.func).parameters:
         raise SettingsError(
             f"method=oracle needs a shortcut to remove, and experiment={config.experiment} has none"
         )
-    return instantiate(config.data, oracle=True, _convert_="all")
+    try:
+        return load(oracle=True) if config.method.oracle else load()
+    except (ValueError, OSError) as error:
+        # The readers of files speak of "the drop-missing option", which here is a setting.
+        message = re.sub(
+            r"the ([a-z-]+) option", lambda m: f"data.{m[1].replace('-', '_')}", str(error)
+        )
+        raise SettingsError(message) from error
 
 
 def weight_of(config: DictConfig) -> float | str | None:

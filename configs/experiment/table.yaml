@@ -11,6 +11,7 @@ data:
   drop: [] # columns that must not be inputs
   labels: [] # columns of numbers that stand for categories
   drop_missing: false # leave out rows that lack the target or the nuisance
+  sheet: null # of a spreadsheet
   decimal: null
   encoding: utf-8
   kind: null # regression or classification; null decides from the target

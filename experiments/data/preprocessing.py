@@ -29,14 +29,15 @@ class Numbers:
     mean: float
     scale: float
     dates: bool = False
+    complete: bool = False  # whether training never saw a blank
 
     @classmethod
     def fit(cls, column: pd.Series, dates: bool = False) -> Self:
         values = column.astype("float64")
         median = float(values.median()) if values.notna().any() else 0.0
-        values = values.fillna(median)
+        values, complete = values.fillna(median), bool(values.notna().all())
         scale = float(values.std(ddof=0)) if values.min() < values.max() else 1.0
-        return cls(median, float(values.mean()), scale, dates)
+        return cls(median, float(values.mean()), scale, dates, complete)
 
     def __call__(self, column: pd.Series) -> np.ndarray:
         values = column.to_numpy("float64", na_value=np.nan)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from circe_torch.inputs import read
-from circe_torch.tables import read_table
+from circe_torch.tables import Table, read_table
 
 from .embeddings import embedding_frame, open_embeddings
 from .frames import frame_task
@@ -29,6 +29,7 @@ def table(
     seed: int = 0,
     groups: str | None = None,
     embeddings: str | None = None,
+    sheet: str | None = None,
 ) -> Task:
     """Predict one column of a file from all the others but the nuisance.
 
@@ -45,10 +46,13 @@ def table(
         seed: Decides the split.
         groups: A column that names each row's person or place. These stay on one side of the split.
         embeddings: An `.npy` file with a row of further inputs for each row of the table.
+        sheet: Of a spreadsheet; by default the first.
     """
     if kind is not None:
         check_choice("kind", kind, ("regression", "classification"))
-    file = read_table(path, decimal=decimal, encoding=encoding)
+    file = read_table(
+        path, sheet=None if sheet is None else str(sheet), decimal=decimal, encoding=encoding
+    )
     targets, nuisances, dropped, declared, grouping = (
         file.pick(map(str, names if isinstance(names, list | tuple) else [names]))
         for names in (target, nuisance, drop, labels, () if groups is None else groups)
@@ -72,7 +76,7 @@ def table(
     dates = frame.attrs.get("dates", [])
     for column in read(frame[nuisances], "nuisance").schema.labels:
         frame = frame.astype({nuisances[column]: "category"})
-    columns = {name: file.column(name, labels=name in declared) for name in inputs}
+    columns = _read_inputs(file, inputs, declared)
     parts = [frame, pd.DataFrame(columns, file.cells.index)]
     if embeddings is not None:
         if len(array := open_embeddings(embeddings)) != len(file):
@@ -82,6 +86,21 @@ def table(
     frame.attrs["dates"] = dates + [n for n, column in columns.items() if column.attrs.get("dates")]
     chosen = _kind(frame[target], kind)
     return frame_task(frame, chosen, target, nuisances, seed, groups=next(iter(grouping), None))
+
+
+def _read_inputs(file: Table, names: list[str], labels: list[str]) -> dict[str, pd.Series]:
+    """The columns, or an error that names all the unclear ones, so that one run finds them."""
+    columns, errors = {}, {}
+    for name in names:
+        try:
+            columns[name] = file.column(name, labels=name in labels)
+        except ValueError as error:
+            errors[name] = error
+    if errors:
+        first, *others = errors
+        more = f" Also unclear: {', '.join(map(repr, others[:20]))}." if others else ""
+        raise ValueError(f"{errors[first]}.{more} To leave a column out, name it in data.drop.")
+    return columns
 
 
 def _kind(target: pd.Series, wanted: str | None) -> Kind:

@@ -202,3 +202,25 @@ def test_preprocessing_equals_scikit_learns():
 def test_too_few_groups_are_refused(job):
     with pytest.raises(ValueError, match="there are 2 groups"):
         table(str(job.parent / "train.csv"), "repaid", "sex", groups="zip")
+
+
+def test_all_unclear_columns_are_named_at_once_in_the_commands_own_words(tmp_path, capsys):
+    codes = ["V57", *map(str, range(599))]
+    with pytest.raises(SystemExit):
+        train(tmp_path, loans().assign(first=codes, second=codes), "data.target=repaid")
+    message = capsys.readouterr().err
+    assert "'V57' in row 2" in message
+    assert "name the column in data.labels. Also unclear: 'second'" in message
+    assert "ValueError" not in message
+
+
+def test_a_job_reads_the_named_sheet(tmp_path):
+    with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
+        for name, rows in {"old": 200, "2024": 300}.items():
+            loans(rows).to_excel(book, sheet_name=name, index=False)
+    assert len(table(tmp_path / "book.xlsx", "repaid", "sex", sheet=2024).train) == 180
+
+
+def test_a_row_of_units_is_named_as_blank(score, capsys):
+    score("Net Income,job,zip\n-,-,-\n51000,vet,007\n")
+    assert "never blank in training, but is in 1 rows, such as row 2" in capsys.readouterr().err
