@@ -10,7 +10,7 @@ import pandas as pd
 from circe_torch.cli.question import Question
 from circe_torch.inputs import Variable
 from circe_torch.testing.gaps import Gaps, gaps
-from circe_torch.testing.gaps.grouping import by_quarter, by_value
+from circe_torch.testing.gaps.grouping import by_range, by_value
 
 MAX_SIDE_BY_SIDE = 4
 """More feature columns than this are an embedding, unless each is the score of a class."""
@@ -123,7 +123,7 @@ def _with_named_dates(question: Question) -> Variable:
     values, fields = variable.values.clone(), list(variable.schema.fields)
     for j, name in enumerate(variable.schema.columns):
         if name in question.frame.attrs.get("dates", ()):
-            codes = (by_value if fields[j].kind == "label" else by_quarter)(variable, j).codes
+            codes = (by_value if fields[j].kind == "label" else by_range)(variable, j).codes
             ends = question.frame[name].groupby(codes).agg(["min", "max"]).to_numpy()
             days = ([f"{pd.Timestamp(day, unit='D'):%Y-%m-%d}" for day in pair] for pair in ends)
             table = tuple(" to ".join(dict.fromkeys(pair)) for pair in days)

@@ -59,7 +59,10 @@ def add_comparisons(page: Page, gaps: Gaps) -> None:
             for gap in ranked[:_MAX_COMPARISONS]
         ]
     )
-    text = "Gaps are in percentage points, with the surest first."
+    text = (
+        "Gaps are in percentage points, with the surest first. The lower ends hold together, and "
+        "each upper end by itself."
+    )
     if len(ranked) > _MAX_COMPARISONS:
         text += f" The other {len(ranked) - _MAX_COMPARISONS:,} are in the output of --json."
     if gaps.over_all_thresholds:

@@ -9,7 +9,7 @@ import pandas as pd
 from circe_torch import __version__
 from circe_torch.cli import rates_report, wording
 from circe_torch.cli.findings import Findings
-from circe_torch.report import Page
+from circe_torch.report import Page, Ranged
 
 _MAX_LISTED = 8  # labels, or like columns, to be listed one by one
 _TONES: dict[Any, Any] = {
@@ -42,7 +42,8 @@ def build_report(findings: Findings, command: str) -> Page:
     _add_regressions(page, findings)
     page.heading("How each column was read")
     page.text(
-        "Labels are only told apart; numbers also have an order. --labels and --numbers override."
+        "The test only tells labels apart, while numbers also have an order. The gaps take a "
+        "numeric score in its order either way. --labels and --numbers override."
     )
     page.table(_describe_columns(findings))
     if models.unmeasured:
@@ -108,7 +109,8 @@ def _add_regressions(page: Page, findings: Findings) -> None:
         "compare, so that small errors in this step can pass for dependence. Well below 0, the "
         "regression failed, and the verdict is in doubt."
     )
-    page.table([{"Columns": name, "Share predicted (R²)": share} for name, share in rows.items()])
+    shares = {name: Ranged(f"{share:z.3f}") for name, share in rows.items()}
+    page.table([{"Columns": name, "Share predicted (R²)": cell} for name, cell in shares.items()])
 
 
 def _describe_columns(findings: Findings) -> list[dict[str, Any]]:

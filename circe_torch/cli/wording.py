@@ -34,8 +34,9 @@ def gap_paragraphs(findings: Findings) -> list[str]:
     models = findings.models
     if models.gaps is None:
         return []
-    whose = [f"These figures are of {models.worst}."] if len(models.all) > 1 else []
-    return describe(models.gaps) + whose
+    first, *rest = describe(models.gaps)
+    whose = [f"These figures are of the model {models.worst}."] if len(models.all) > 1 else []
+    return [first, *whose, *rest]
 
 
 def headline(findings: Findings) -> str:
@@ -63,12 +64,10 @@ def headline(findings: Findings) -> str:
 def details(findings: Findings) -> list[str]:
     """How strong the evidence is, how large the effect, and what neither of them means."""
     result = findings.overall
-    if findings.inconclusive:
-        return [
-            "They move together more than chance explains, but no more than an error in accounting "
-            f"for {listing(findings.question.roles['given'], 'and')} could "
-            f"(p = {result.p_value:.3g}). This is no sign of independence; more rows would help."
-        ]
+    if findings.inconclusive:  # the test itself knows why
+        unsure = next(test.result for test in findings.tests if test.inconclusive)
+        reason = unsure.verdict.partition("): ")[2]
+        return [f"This is no sign of independence (p = {result.p_value:.3g}): {reason}"]
     chance = (
         "often"
         if result.p_value > _OFTEN

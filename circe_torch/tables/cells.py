@@ -17,6 +17,7 @@ _NUMBER = {
     rf"|[{mark}][0-9]+)(?:[eE][-+]?[0-9]+)?"
     for mark, groupers in _GROUPERS.items()
 }
+_PLAIN_NUMBER = r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
 _UNITS = "%$€£¥"
 _ISO_DATE = r"[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}(?:[ T][0-9].*)?"
 _NAMED_DATE = r"(?:[0-9]{1,2}[ -][A-Za-z]{3,9}[ -]|[A-Za-z]{3,9} [0-9]{1,2}, )[0-9]{4}"
@@ -59,6 +60,8 @@ def read_column(cells: pd.Series, settle_mark: Callable[[str], str | None]) -> p
         return read_labels(cells)
 
     text = _as_text(cells)
+    if _is_plain(text):
+        return _finite(text.astype("float64[pyarrow]").astype("float64"), text)  # in one pass
     present = _strip_unit(text[~text.str.lower().isin(_MISSING)])
     marks = [mark for mark in ".," if _all_match(present, _NUMBER[mark])]
     if marks:
@@ -87,6 +90,13 @@ def _as_text(cells: pd.Series) -> pd.Series:
 def _all_match(cells: pd.Series, pattern: str) -> bool:
     # The head settles most columns at a fraction of the cost.
     return all(part.str.fullmatch(pattern).all() for part in (cells.head(100), cells))
+
+
+def _is_plain(cells: pd.Series) -> bool:
+    """Whether all are numbers as a program writes them, with no point that may group thousands."""
+    return _all_match(cells, "-?[0-9]+") or (
+        _all_match(cells, _PLAIN_NUMBER) and not _all_match(cells, _NUMBER[","])
+    )
 
 
 def _strip_unit(cells: pd.Series) -> pd.Series:

@@ -12,6 +12,8 @@ import pandas as pd
 
 from circe_torch.tables.cells import decimal_marks, read_column, read_identifiers, read_labels
 
+_EXACT_INTEGERS = 2**53  # float64 holds every integer below this
+
 
 @dataclass(eq=False)
 class Table:
@@ -76,6 +78,7 @@ class Table:
         """
         readers = dict.fromkeys(identifiers, read_identifiers) | dict.fromkeys(labels, read_labels)
         columns = {name: self._read(name, readers.get(name)) for name in names}
+        columns |= {n: self._read(n, read_identifiers) for n in names if _are_long_ids(columns[n])}
         frame = pd.DataFrame(columns, index=self.cells.index)
         missing = frame.isna()
         incomplete = missing.any(axis=1)
@@ -165,9 +168,16 @@ def _simplify(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip()).casefold()
 
 
+def _are_long_ids(column: pd.Series) -> bool:
+    """Recurring numbers that are too long for float64, in which they would merge."""
+    if column.dtype.kind != "f" or not column.abs().max() >= _EXACT_INTEGERS:
+        return False
+    return (column.abs() < _EXACT_INTEGERS).mean() < 0.5 and 2 * column.nunique() <= len(column)
+
+
 def _narrow(column: pd.Series) -> pd.Series:
     """12 and 12.0 are one value, whichever way a program wrote it."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         return column.cat.remove_unused_categories()
-    whole = column.abs().max() < 2**53 and (column == column.round()).all()
+    whole = column.abs().max() < _EXACT_INTEGERS and (column == column.round()).all()
     return column.astype("int64") if whole else column

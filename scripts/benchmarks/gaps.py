@@ -17,7 +17,10 @@ from scipy.special import ndtr, ndtri
 from circe_torch.testing import gaps
 
 DESIGNS = ("plain", "repeated subjects", "weights", "both", "every threshold")
+VARIANTS = ("no outcome", "crossed cells", "three classes", "numeric outcome")
 SUBJECT_SHARE = 0.7  # of the variance of a row's latent score
+OUTCOME_SHARE = 0.7  # likewise, of a numeric outcome
+SHIFT = 0.5  # of that outcome in every other group, in standard deviations
 Table = dict[str, Any]
 
 
@@ -43,6 +46,17 @@ def simulate(
         table["weights"] = np.exp(tilt * (own[subject] - tilt) + 0.7 * spread)
     if design in ("repeated subjects", "both"):
         table["groups"] = subject
+    if design == "no outcome":
+        table |= {"scores": latent + ndtri(rates[1, group]), "given": None}
+    if design == "crossed cells":
+        table["nuisance"] = np.column_stack(np.divmod(group, 2))
+    if design == "three classes":  # the rate is that of mistaking a class for the next
+        classes, wrong = rng.integers(3, size=len(group)), latent + ndtri(rates[1, group]) > 0
+        return {"scores": np.eye(3)[(classes + wrong) % 3], "nuisance": group, "given": classes}
+    if design == "numeric outcome":
+        table["given"] = own + SHIFT * (group % 2)
+        latent = OUTCOME_SHARE**0.5 * table["given"] + (1 - OUTCOME_SHARE) ** 0.5 * noise
+        table["scores"] = latent + ndtri(rates[1, group])
     return table if design == "every threshold" else table | {"threshold": 0}
 
 
@@ -50,15 +64,22 @@ def true_gap(rates: np.ndarray, design: str) -> float:
     """Two unit normals that lie d apart differ by at most 2 Φ(d / 2) − 1."""
     if design == "every threshold":
         return float(2 * ndtr(np.ptp(ndtri(rates), axis=1).max() / 2) - 1)
+    if design == "numeric outcome":  # each group's rate over each quarter of all rows' outcomes
+        normal = ndtri((np.arange(10_000) + 0.5) / 10_000)
+        quarters = np.sort(np.concatenate([normal, normal + SHIFT])).reshape(4, -1, 1)
+        mean = OUTCOME_SHARE**0.5 * quarters + ndtri(rates[1])
+        rates = ndtr(mean / (1 - OUTCOME_SHARE) ** 0.5).mean(1)
     return float(np.ptp(rates, axis=1).max())
 
 
 def coverage(runs: int, seed: int) -> Iterator[tuple[str, ...]]:
-    """Each cell is a fair model, or one in which the last group's rates are 10 points higher."""
-    sizes = [(2, 20), (2, 200), (2, 2000), (10, 20), (10, 200), (50, 20), (50, 100)]
-    for number, design in enumerate(DESIGNS):
+    """Each cell is a fair model, or one in which the last group's rates are higher."""
+    models = [(0.01, 0), (0.01, 0.1), (0.1, 0.05), (0.5, 0), (0.5, 0.1)]
+    for number, design in enumerate(DESIGNS + VARIANTS):
+        sizes = [(2, 20), (2, 200), (2, 2000), (10, 50), (50, 20)]
+        sizes = sizes if design in DESIGNS else [(2, 1000), (10, 50)]
         covered, passed = [], []
-        for cell, ((count, rows), rate, harm) in enumerate(product(sizes, (0.01, 0.5), (0, 0.1))):
+        for cell, ((count, rows), (rate, harm)) in enumerate(product(sizes, models)):
             rng = np.random.default_rng([seed, number, cell])
             rates = np.array([[rate / 2 + 0.005] * count, [rate] * count])
             rates[:, -1] += harm
@@ -145,7 +166,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="*", default=["coverage", "gate", "speed"])
     parser.add_argument("--runs", type=int, default=500)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=7001)
     options = parser.parse_args()
     if "coverage" in options.parts:
         header = ["design", "cells", "mean coverage", "worst cell", "most passes at the tolerance"]

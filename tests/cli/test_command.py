@@ -79,7 +79,7 @@ def test_the_verdicts_say_what_was_and_was_not_shown(run):
     assert found.startswith(
         "Dependence found: biased is related to race, even among rows with the same outcome."
     )
-    assert re.search(r"at the worst threshold, \S+ is \S+ for NA and", found)
+    assert re.search(r"the worst one, the \w+ positive rate is \S+ for NA \(of \d+ rows\)", found)
     assert clear.startswith("No dependence found")
     assert "no proof of independence" in clear
 

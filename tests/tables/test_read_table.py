@@ -299,3 +299,20 @@ def test_chunks_add_up_to_the_table_and_keep_text(tmp_path, monkeypatch, name):
     assert pd.concat(chunk.cells for chunk in chunks).equals(whole.cells)
     assert whole.cells[0].tolist() == frame["zip"].tolist()
     assert chunks[-1].select(["x"])["x"].tolist() == [1.25]
+
+
+def test_long_identifiers_stay_apart(saved):
+    rows = "".join(f"{2**60 + row % 100},{10**18 + row * 10**9}\n" for row in range(400))
+    frame = read_table(saved("site,time\n" + rows)).select(["site", "time"])
+    assert (frame["site"].nunique(), frame["time"].dtype) == (100, "float64")
+
+
+@pytest.mark.parametrize(
+    "days", ["01/02/2024 14/02/2024", "2/1/2024 2/14/2024", "01.02.2024 14.02.2024"]
+)
+def test_one_day_past_the_twelfth_settles_the_order_of_dates(saved, days):
+    frame = read_table(saved("day,x\n" + "".join(f"{d},1\n" for d in days.split()))).select(["day"])
+    assert pd.to_datetime(frame["day"], unit="D").astype(str).tolist() == [
+        "2024-02-01",
+        "2024-02-14",
+    ]

@@ -254,3 +254,57 @@ def test_the_result_is_plain_data_and_a_figure(rng):
 def test_bad_input_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         gaps(**{"scores": np.linspace(0, 1, 40), "nuisance": [0, 0, 1, 1] * 10} | options)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_harm_to_the_oldest_is_not_diluted_by_their_quarter(rng, whole):
+    age = rng.uniform(20, 80, 40_000).round(0 if whole else 3)
+    decisions = rng.random(40_000) < np.where(age > 77, 0.25, 0.5)
+    result = gaps(decisions, {"age": age}, tolerance=0.1)
+    assert (result.decision, result.largest.groups[1][:2]) in [("exceeds", "77"), ("exceeds", "78")]
+    fair = gaps(rng.random(40_000) < 0.5, {"age": age}, tolerance=0.1)
+    assert fair.decision == "within"
+    assert "age in 4 ranges" in repr(fair)
+
+
+def test_one_heavy_row_sets_no_headline(rng):
+    group, decisions = np.repeat(list("abc"), [2000, 2000, 50]), np.arange(4050) % 2
+    result = gaps(decisions, group, weights=np.where(np.arange(4050) == 4049, 1000, 1))
+    assert result.estimate == 0
+    assert result.upper > 0.45
+
+
+@pytest.mark.parametrize(
+    ("decided", "classes", "positive"),
+    [
+        (("deny", "approve"), (0, 1), None),
+        (("deny", "approve"), ("default", "repaid"), "repaid"),
+        ((0, 1), (2, 1), None),
+    ],
+)
+def test_decisions_go_with_the_class_that_they_predict(rng, decided, classes, positive):
+    group, outcome = rng.integers(2, size=(2, 2000))
+    decisions = decide(rng, outcome)
+    given = np.array(classes)[outcome]
+    result = gaps(np.array(decided)[decisions], group, given=given, positive=positive)
+    assert result.by_group.equals(gaps(decisions, group, given=outcome).by_group)
+
+
+def test_a_useless_model_leaves_yes_as_the_positive_class():
+    outcome, group = ["no", "yes"] * 100, [0] * 100 + [1] * 100
+    scores = np.linspace(1, 0, 200)  # a trace higher for "no"
+    assert gaps(scores, group, given=outcome).positive == "yes"
+
+
+def test_the_rows_said_to_be_needed_clear_a_small_group():
+    def audit(rows):
+        group = np.repeat(["large", "also large", "small"], [50_000, 50_000, rows])
+        return gaps(np.arange(len(group)) % 2, group, tolerance=0.05)
+
+    needed = audit(4).rows_per_group
+    assert f"about {needed} rows each" in " ".join(repr(audit(4)).split())
+    assert audit(4).rows_needed == pytest.approx(100_000 * needed / 4, rel=0.05)
+    assert [audit(2 * int(share * needed / 2)).decision for share in (0.8, 1.2)] == [
+        "undecided",
+        "within",
+    ]

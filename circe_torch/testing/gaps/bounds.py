@@ -72,8 +72,8 @@ class Shares:
 
     @cached_property
     def subjects(self) -> np.ndarray:
-        """How many independent units each group's share rests on."""
-        return self.units.add_units(self.weights > 0)
+        """How many equal, independent units each share is worth: Kish's (Σ w_u)² / Σ w_u²."""
+        return np.nan_to_num(divide(self.total**2, self._moments[0])).round(6)
 
     @cached_property
     def estimate(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Sorting rows into named groups: by label, by quarter of a number, and by several at once."""
+"""Sorting rows into named groups: by label, by range of a number, and by several at once."""
 
 import math
 from dataclasses import dataclass
@@ -11,6 +11,9 @@ from circe_torch.inputs import Variable
 
 MAX_CODES = 30
 """So few recurring whole numbers are taken for sites or years. Ages and amounts have more."""
+
+QUARTERS, NARROW_RANGES = 4, 20
+"""Numbers are cut into quarters. Twentieths show harm to the oldest, say, which quarters dilute."""
 
 MAX_CROSSED = 4
 """Up to this many attributes are crossed in every way. Of more, hardly a cell would be large
@@ -25,11 +28,13 @@ class Grouping:
         attributes: The columns that define it.
         labels: For each of its G groups, the value of each attribute.
         codes: Each row's group, (n,) integers below G. No group is empty.
+        ranges: Whether its groups are ranges of one column of numbers.
     """
 
     attributes: tuple[str, ...]
     labels: list[tuple[str, ...]]
     codes: np.ndarray
+    ranges: bool = False
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -70,22 +75,22 @@ def by_value(variable: Variable, position: int = 0) -> Grouping:
     return Grouping((_title(variable, position),), [(name,) for name in names], codes)
 
 
-def by_quarter(variable: Variable, position: int = 0) -> Grouping:
-    """A group for each quarter of a column of numbers, named by its range."""
+def by_range(variable: Variable, position: int = 0, count: int = QUARTERS) -> Grouping:
+    """A column of numbers in about `count` groups of one size, each named by its range."""
     column = column_of(variable, position)
-    edges = np.quantile(column, np.linspace(0, 1, 5), method="lower")
-    # A value that fills a quarter by itself is a group by itself.
+    edges = np.quantile(column, np.linspace(0, 1, count + 1), method="lower")
+    # A value that fills a range by itself is a group by itself.
     common = np.isin(column, edges[1:][np.diff(edges) == 0])
     parts, codes = np.unique(2 * np.searchsorted(edges[1:-1], column) + common, return_inverse=True)
-    ranges = [(_name_range(column[codes == code]),) for code in range(len(parts))]
-    return Grouping((_title(variable, position),), ranges, codes)
+    names = [_name_range(column[codes == code]) for code in range(len(parts))]
+    return Grouping((_title(variable, position),), [(name,) for name in names], codes, True)
 
 
 def by_kind(variable: Variable, position: int = 0) -> Grouping:
     """Labels, and whole numbers that may be codes, by value; other numbers by quarter."""
     schema = variable.schema
     few = position in schema.either and len(np.unique(column_of(variable, position))) <= MAX_CODES
-    return (by_value if few or position in schema.labels else by_quarter)(variable, position)
+    return (by_value if few or position in schema.labels else by_range)(variable, position)
 
 
 def cross(*groupings: Grouping) -> Grouping:

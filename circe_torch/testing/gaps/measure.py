@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -9,9 +10,12 @@ from circe_torch.checks import check_alpha
 from circe_torch.inputs import Data, Variable, class_codes, read, read_aligned
 from circe_torch.inputs.containers import require_same_order
 from circe_torch.testing.gaps.bounds import Curves, Shares, Units, matching_weights
+from circe_torch.testing.gaps.figures import Breakdown, Gap
 from circe_torch.testing.gaps.grouping import (
+    NARROW_RANGES,
     Grouping,
     by_kind,
+    by_range,
     by_value,
     column_of,
     with_crossings,
@@ -25,13 +29,13 @@ from circe_torch.testing.gaps.rates import (
     read_decisions,
     read_outcome,
 )
-from circe_torch.testing.gaps.result import Breakdown, Gap, Gaps
+from circe_torch.testing.gaps.result import Gaps
 
 MIN_ROWS = 20
 """A smaller group is too small to judge: even its selection rate is unsure by 20 points."""
 
 MIN_SUBJECTS = 10
-"""A rate that rests on fewer independent units widens the upper bound, but sets no estimate."""
+"""A rate that is worth fewer independent rows widens the upper bound, but sets no estimate."""
 
 MAX_ATTRIBUTES = 20
 """Their pairs alone are 190 groupings."""
@@ -66,7 +70,7 @@ def gaps(
         scores: Of shape (n,), scores or decisions. Of shape (n, classes), a score for each class,
             of which the highest is the decision.
         nuisance: The attributes, (n,) or (n, d). Each label is a group, and numbers are cut into
-            quarters.
+            quarters, or more finely where that shows a larger gap.
         given: The true outcome. Of more than two classes, each is taken against the rest. Numbers
             are cut into quarters, within which the groups are matched. Without it, the gap is in
             the selection rate (demographic parity).
@@ -75,8 +79,8 @@ def gaps(
         tolerance: The largest acceptable gap, as a fraction. It sets the result's `decision`.
         groups: The person or place of each row, where these repeat.
         weights: Each row's sampling weight. Only their ratios matter.
-        positive: The positive one of two classes. By default it is the larger number, or the word
-            whose rows score higher. The largest gap does not depend on it.
+        positive: The positive one of two classes. By default it is 1 beside 0, and otherwise the
+            class whose rows score higher. The largest gap does not depend on it.
         min_rows: The smallest group that counts. By default groups of under 20 rows are left out
             of the gap, and keep the decision from being "within"; with this, they are only listed.
         alpha: The chance that the interval misses.
@@ -116,7 +120,8 @@ def gaps(
     alone = [audit.group_by(attributes, j) for j in range(attributes.schema.width)]
     if all(len(grouping) == 1 for grouping in alone):
         raise ValueError(f"{attributes.schema.title} has one value, so there is no gap to measure")
-    result = audit.run(with_crossings([grouping for grouping in alone if len(grouping) > 1]))
+    groupings = with_crossings([grouping for grouping in alone if len(grouping) > 1])
+    result = audit.add_rates(audit.compare(groupings))
     if threshold is not None:
         return replace(result, threshold=float(threshold))
     if decisions and len(decisions.names) == 2:
@@ -163,23 +168,28 @@ class _Audit:
     alpha: float
 
     def group_by(self, attributes: Variable, position: int) -> Grouping:
-        """Many recurring whole numbers may still be codes, whose quarters would pool a harmed one.
+        """A quarter could hide a harmed range within it or, if the numbers are codes, a value.
 
-        They are taken by value if the values are shown to differ by more than the quarters can.
+        So finer groups are taken where they are shown to differ by more than the coarser ones can.
         """
-        usual = by_kind(attributes, position)
-        if position not in attributes.schema.either:
-            return usual
-        values = by_value(attributes, position)
-        pooled = len(usual) < len(values) <= MAX_GROUPS
-        return values if pooled and self.run([values]).lower > self.run([usual]).upper else usual
+        chosen = by_kind(attributes, position)
+        if not chosen.ranges:
+            return chosen
+        finer = [by_range(attributes, position, NARROW_RANGES)]
+        if position in attributes.schema.either:
+            finer.append(by_value(attributes, position))
+        upper = self.compare([chosen]).upper
+        for grouping in finer:
+            if len(grouping) <= MAX_GROUPS and (found := self.compare([grouping])).lower > upper:
+                chosen, upper = grouping, found.upper
+        return chosen
 
-    def run(self, groupings: list[Grouping]) -> Gaps:
+    def compare(self, groupings: list[Grouping]) -> Gaps:
+        """The largest gap in each rate of each grouping."""
         all_units = [Units(grouping, self.subjects) for grouping in groupings]
         min_rows = self.min_rows or MIN_ROWS
         decisions = self.decisions or at_threshold(self.scores, math.inf)
         rates = [rate for rate in define_rates(decisions, self.outcome) if rate.compared]
-        order = None if self.decisions else np.argsort(-self.scores, kind="stable")
 
         # A lower bound is the best of many tries, so they share the level (Bonferroni). The upper
         # bound fails only if that of the truly worst pair does, so it needs no correction.
@@ -191,32 +201,37 @@ class _Audit:
             )
         tries = max(1, len(rates) * sum(count * (count - 1) for count in counts))
         found = [
-            self._compare(units, rate, order, self.alpha / 2 / tries)
+            self._largest_gap(units, rate, self.alpha / 2 / tries)
             for units in all_units
             for rate in rates
         ]
-        result = Gaps(
+        return Gaps(
             comparisons=[gap for gap in found if gap],
             n=len(self.scores),
             alpha=self.alpha,
             tolerance=self.tolerance,
             min_rows=min_rows,
             small_groups_count=self.min_rows is None,
-            over_all_thresholds=order is not None,
+            over_all_thresholds=self.decisions is None,
             groupings=groupings,
             outcome=self.outcome,
         )
-        choices = 1
-        if order is not None:  # the table's intervals must hold at whichever threshold was worst
+
+    def add_rates(self, result: Gaps) -> Gaps:
+        """The result with each group's own rates."""
+        decisions, choices = self.decisions, 1
+        if decisions is None:  # the table's intervals must hold at whichever threshold was worst
             worst = result.largest.threshold if result.largest else None
             worst = float(np.median(self.scores)) if worst is None else worst
             result, decisions = replace(result, threshold=worst), at_threshold(self.scores, worst)
             choices = len(np.unique(self.scores))
-        return replace(result, breakdowns=self._tabulate(all_units, decisions, choices))
+        return replace(result, breakdowns=self._tabulate(result.groupings, decisions, choices))
 
-    def _compare(
-        self, units: Units, rate: Rate, order: np.ndarray | None, low_level: float
-    ) -> Gap | None:
+    @cached_property
+    def _by_falling_score(self) -> np.ndarray:
+        return np.argsort(-self.scores, kind="stable")
+
+    def _largest_gap(self, units: Units, rate: Rate, low_level: float) -> Gap | None:
         """The largest gap in one rate between the groups of one grouping."""
         grouping, min_rows = units.grouping, self.min_rows or MIN_ROWS
         counted = np.flatnonzero(grouping.rows >= min_rows)
@@ -224,8 +239,9 @@ class _Audit:
             return None
         shares = measure_shares(units, rate, self.weights)
         curves = None
-        if order is not None:
-            curves = Curves(units, _weigh(units, rate, self.weights), self.scores, order)
+        if self.decisions is None:
+            among = _weigh(units, rate, self.weights)
+            curves = Curves(units, among, self.scores, self._by_falling_score)
         estimate, below, above = (curves or shares).differences(counted, low_level, self.alpha / 2)
         distinct = ~np.eye(len(counted), dtype=bool)
         judged, seen = (
@@ -248,25 +264,25 @@ class _Audit:
             )
             gap = replace(gap, estimate=largest, lower=lower, groups=names(pair))
             gap = replace(gap, clearest=names(proof))
-            gap = replace(gap, threshold=curves and curves.worst_threshold(*pair))
+            gap = replace(gap, threshold=curves.worst_threshold(*pair) if curves else None)
         if self.tolerance is None:
             return gap
         # Margins shrink as 1 / √rows. One pair proves a gap, but all must be cleared.
         room = self.tolerance - estimate
-        over, inside = seen & (room < 0), bool((room[seen] > 0).all())
+        over, inside = seen & (room < 0), bool((seen & (room > 0))[distinct].all())
         to_exceed = np.min((below[over] / room[over]) ** 2, initial=np.inf)
         to_clear = np.max((above[seen] / room[seen]) ** 2, initial=0) if inside else np.inf
         return replace(gap, growth=(float(to_clear), float(to_exceed)))
 
     def _tabulate(
-        self, all_units: list[Units], decisions: Classes, choices: int
+        self, groupings: list[Grouping], decisions: Classes, choices: int
     ) -> list[Breakdown]:
         rates = list(define_rates(decisions, self.outcome))
         # A rate, a difference and a ratio for each group, each with two ends.
-        limits = 6 * len(rates) * sum(len(units.grouping) for units in all_units) * choices
+        limits = 6 * len(rates) * sum(map(len, groupings)) * choices
         breakdowns = []
-        for units in all_units:
-            grouping = units.grouping
+        for grouping in groupings:
+            units = Units(grouping, self.subjects)
             for rate in rates:
                 shares = measure_shares(units, rate, self.weights)
                 breakdowns.append(

@@ -4,10 +4,9 @@ import textwrap
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 from circe_torch.report import plain_text
-from circe_torch.testing.gaps.result import Gaps
+from circe_torch.testing.gaps.figures import GapFigures
 from circe_torch.testing.gaps.wording import rate_name
 
 MAX_DRAWN = 40
@@ -17,7 +16,7 @@ _MAX_PANELS = 4
 _PLAIN, _MARKED = "#2f6fb3", "#b8392b"
 
 
-def plot_rates(gaps: Gaps, attribute: str) -> Figure:
+def plot_rates(gaps: GapFigures, attribute: str) -> Figure:
     """A panel for each rate with a wide gap, and in it a dot and an interval for each group."""
     titles = [grouping.title for grouping in gaps.groupings]
     if attribute not in titles:
@@ -34,7 +33,9 @@ def plot_rates(gaps: Gaps, attribute: str) -> Figure:
 
     panels = [parts[index] for index in sorted(widest[:_MAX_PANELS])]
     figure = Figure(figsize=(8, 1.0 + 0.24 * len(shown)), layout="constrained")
-    all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    all_axes = figure.subplots(
+        1, len(panels), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.08}
+    )[0]
     places, largest = np.arange(len(shown)), gaps.largest
     for axes, part in zip(all_axes, panels, strict=True):
         is_worst = largest and (largest.attribute, largest.rate) == (attribute, part.rate)
@@ -47,7 +48,7 @@ def plot_rates(gaps: Gaps, attribute: str) -> Figure:
         axes.scatter(part.estimate[shown], places, s=26, c=faces, edgecolors=colours, zorder=3)
         title = textwrap.fill(plain_text(rate_name(part.rate), 70), 80 // len(panels))
         axes.set_title(title, fontsize=10)
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.xaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
         axes.locator_params(axis="x", nbins=10 // len(panels))
         axes.grid(axis="x", color="#e6e9ee")
         axes.tick_params(labelsize=9, left=False)

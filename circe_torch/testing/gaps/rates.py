@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from circe_torch.inputs import Variable
-from circe_torch.testing.gaps.grouping import Grouping, by_quarter, by_value, column_of, cross
+from circe_torch.testing.gaps.grouping import Grouping, by_range, by_value, column_of, cross
 
 SELECTION = "selection_rate"
 TRUE_POSITIVE = "true_positive_rate"
@@ -72,12 +72,12 @@ def read_outcome(given: Variable, scores: Variable, positive: object) -> Outcome
             f"gaps can hold one column of numbers equal, but given has {len(numeric)}; combine "
             "them, or cut all but one into labels"
         )
-    columns = [(by_quarter if j in numeric else by_value)(given, j) for j in range(len(fields))]
+    columns = [(by_range if j in numeric else by_value)(given, j) for j in range(len(fields))]
     strata = cross(*columns) if columns else None
     single = strata is not None and len(fields) == 1 and not numeric
     classes = Classes(strata.names, strata.codes) if strata and single else None
     if classes and len(classes.names) == 2:
-        if _first_is_positive(classes, given, scores, positive):
+        if _first_is_positive(classes, scores, positive):
             classes = Classes(classes.names[::-1], 1 - classes.codes)
     elif positive is not None:
         raise ValueError("positive names one of two classes, but given does not hold two")
@@ -100,6 +100,10 @@ def read_decisions(scores: Variable, outcome: Outcome) -> Classes | None:
         return None
     if classes and len(chosen) > 2 and set(chosen.names) & set(classes.names):
         return align(chosen.names, chosen.codes, classes.names)  # a chosen class has no true rows
+    # Of two words, such as "approve" and "deny", the one that goes with the positives selects.
+    two_words = len(chosen) == 2 and scores.schema.tables
+    if two_words and classes and outcome.is_binary and _higher_in_first(chosen.codes, classes):
+        return Classes(chosen.names[::-1], 1 - chosen.codes)
     return Classes(chosen.names, chosen.codes) if len(chosen) > 1 else None
 
 
@@ -147,23 +151,26 @@ def _extends(decisions: Classes, truth: Classes) -> bool:
     return decisions.names[: len(truth.names)] == truth.names
 
 
-def _first_is_positive(two: Classes, given: Variable, scores: Variable, positive: object) -> bool:
-    """The larger number is positive. Of two words, it is the one whose rows score higher."""
+def _first_is_positive(two: Classes, scores: Variable, positive: object) -> bool:
+    """1 is positive beside 0 or −1. Otherwise the class whose rows score higher is."""
     if positive is not None:
         name = positive if isinstance(positive, str) else f"{positive:.15g}"
         if name not in two.names:
             raise ValueError(f"positive is {positive!r}, but the classes are {two.names}")
         return name == two.names[0]
-    if not given.schema.tables or scores.schema.width > 1:
+    if two.names[1] == "1" or scores.schema.width > 1:
         return False
-    values = column_of(scores)
-    if scores.schema.tables:
-        chosen = by_value(scores)
-        if set(chosen.names) <= set(two.names):
-            return False
-        values = chosen.codes
-    first, second = (values[two.codes == code].mean() for code in (0, 1))
-    return bool(first > second)
+    if not scores.schema.tables:
+        return _higher_in_first(column_of(scores), two)
+    chosen = by_value(scores)
+    return not set(chosen.names) <= set(two.names) and _higher_in_first(chosen.codes, two)
+
+
+def _higher_in_first(values: np.ndarray, two: Classes) -> bool:
+    """By two standard errors, so that a weak model leaves "yes" positive beside "no"."""
+    first, second = (values[two.codes == code] for code in (0, 1))
+    error = values.std() * np.sqrt(1 / len(first) + 1 / len(second))
+    return bool(first.mean() - second.mean() > 2 * error)
 
 
 def _highest_scoring(scores: Variable, classes: Classes | None) -> Classes:

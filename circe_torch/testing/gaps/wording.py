@@ -1,16 +1,16 @@
 """The gaps in words that need no statistics."""
 
+from circe_torch.testing.gaps.figures import Gap, GapFigures
 from circe_torch.testing.gaps.grouping import in_words
 from circe_torch.testing.gaps.rates import FALSE_POSITIVE, SELECTION, TRUE_POSITIVE
-from circe_torch.testing.gaps.result import Gap, Gaps
 
 _LISTED = 3  # small groups, to be named one by one
 
 
-def describe(gaps: Gaps) -> list[str]:
+def describe(gaps: GapFigures) -> list[str]:
     """The decision if there is one, the largest gap, and what limits them; a paragraph each."""
-    paragraphs = [_decision(gaps), _largest(gaps), _bounds(gaps), _small_groups(gaps), _more(gaps)]
-    return [text for text in paragraphs if text]
+    parts = _decision, _largest, _bounds, _ranges, _small_groups, _more
+    return [text for part in parts if (text := part(gaps))]
 
 
 def rate_name(rate: str) -> str:
@@ -24,7 +24,7 @@ def points(fraction: float) -> str:
     return f"{100 * fraction:.1f}"
 
 
-def _decision(gaps: Gaps) -> str | None:
+def _decision(gaps: GapFigures) -> str | None:
     if gaps.tolerance is None:
         return None
     limit = f"{100 * gaps.tolerance:g} points"
@@ -35,28 +35,29 @@ def _decision(gaps: Gaps) -> str | None:
     }[str(gaps.decision)]
 
 
-def _largest(gaps: Gaps) -> str:
+def _largest(gaps: GapFigures) -> str:
     gap = gaps.largest
     if gap is None or gap.groups is None:
         return "The groups cannot be compared: no two of them have enough rows for any rate."
     [part] = (b for b in gaps.breakdowns if (b.grouping.title, b.rate) == (gap.attribute, gap.rate))
+    places = {group: part.grouping.names.index(group) for group in gap.groups}
     high, low = (
-        f"{points(part.estimate[part.grouping.names.index(group)])}% for {_named(gap, group)}"
-        for group in gap.groups
+        f"{points(part.estimate[g])}% for {_named(gap, group)} (of {part.rows[g]:,} rows)"
+        for group, g in places.items()
     )
     where = ""
     if gaps.threshold is not None:
-        worst = "the worst threshold, " if gaps.over_all_thresholds else "a threshold of "
-        where = f" at {worst}{gaps.threshold:.6g}"
+        worst = ", the worst one" if gaps.over_all_thresholds else ""
+        where = f" and at the threshold {gaps.threshold:.6g}{worst}"
     return (
         f"The largest gap is {points(gap.estimate)} points "
         f"({100 * (1 - gaps.alpha):g}% interval {points(gaps.lower)} to {points(gaps.upper)}). "
-        f"By {gap.attribute}, the {rate_name(gap.rate)}{where} is {high} and {low}."
+        f"By {gap.attribute}{where}, the {rate_name(gap.rate)} is {high} and {low}."
         + _meaning(gaps, gap)
     )
 
 
-def _meaning(gaps: Gaps, gap: Gap) -> str:
+def _meaning(gaps: GapFigures, gap: Gap) -> str:
     rows, strata = "all rows", gaps.outcome.strata
     if strata and gap.rate in (TRUE_POSITIVE, FALSE_POSITIVE):
         verb = "is" if gap.rate == TRUE_POSITIVE else "is not"
@@ -67,13 +68,15 @@ def _meaning(gaps: Gaps, gap: Gap) -> str:
     return f" That is the share of {rows} that {chosen}."
 
 
-def _bounds(gaps: Gaps) -> str | None:
+def _bounds(gaps: GapFigures) -> str | None:
     """The ends of the interval, where other groups than the headline's set them."""
     largest = gaps.largest
     if largest is None:
         return None
     headline, sentences = (largest.rate, largest.attribute, largest.groups), []
     low = max(gaps.comparisons, key=lambda gap: gap.lower)
+    if largest.lower == 0 and gaps.tolerance is not None and largest.estimate > gaps.tolerance:
+        sentences.append("With so few rows, chance alone could give that gap.")
     if low.lower > 0 and low.clearest and (low.rate, low.attribute, low.clearest) != headline:
         sentences.append(
             f"The surest gap, of at least {points(low.lower)} points, is in "
@@ -106,7 +109,18 @@ def _named(gap: Gap, group: str) -> str:
     return group if " × " in gap.attribute else in_words(gap.attribute, group)
 
 
-def _small_groups(gaps: Gaps) -> str | None:
+def _ranges(gaps: GapFigures) -> str | None:
+    """What an upper bound says nothing about."""
+    cut = [f"{g.title} in {len(g)} ranges" for g in gaps.groupings if g.ranges]
+    if not cut or gaps.decision == "exceeds":
+        return None
+    return (
+        f"Numbers are compared by range: {', '.join(cut)}. If they are codes, or other ranges "
+        "matter, pass them as labels."
+    )
+
+
+def _small_groups(gaps: GapFigures) -> str | None:
     small = gaps.too_small
     if not small:
         return None
@@ -121,9 +135,15 @@ def _small_groups(gaps: Gaps) -> str | None:
     )
 
 
-def _more(gaps: Gaps) -> str | None:
+def _more(gaps: GapFigures) -> str | None:
     if gaps.decision != "undecided":
         return None
+    if gaps.tolerance is not None and gaps.upper <= gaps.tolerance:
+        return (
+            "All other groups are within the tolerance. The small ones would need about "
+            f"{gaps.rows_per_group:,} rows each. To pass without them, name the smallest group "
+            "that counts with the min-rows option."
+        )
     text = "More rows are needed, of the groups with the fewest above all."
     if gaps.rows_needed:
         text = f"If the rates stay as they are, about {gaps.rows_needed:,} more rows would decide."
