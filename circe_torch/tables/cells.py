@@ -73,7 +73,7 @@ def read_column(cells: pd.Series, settle_mark: Callable[[str], str | None]) -> p
             _refuse(dates.isna(), present, "which is not a date")
             return _days(dates).reindex(cells.index)
     if _all_match(present, _OTHER_DATE):
-        _refuse(present.notna(), present, "a date in an ambiguous order; write it as 2024-01-31")
+        return _days(_settle_date_order(present)).reindex(cells.index)
 
     numeric = max((present.str.fullmatch(_NUMBER[mark]) for mark in ".,"), key=pd.Series.sum)
     if numeric.mean() > 0.5:
@@ -123,6 +123,18 @@ def _parse(cells: pd.Series, mark: str) -> pd.Series:
     cells = cells.str.replace(f"[+{_GROUPERS[mark]}]", "", regex=True)
     cells = cells.str.replace(",", ".", regex=False).str.replace("−", "-", regex=False)
     return cells.astype("float64[pyarrow]").astype("float64")
+
+
+def _settle_date_order(cells: pd.Series) -> pd.Series:
+    """Day first or month first, where the column can be read in only one way."""
+    parts = r"^([0-9]+)[-./]([0-9]+)[-./]([0-9]+)"
+    texts = (cells.str.replace(parts, iso, regex=True) for iso in (r"\3-\1-\2", r"\3-\2-\1"))
+    readings = (pd.to_datetime(t, format="ISO8601", utc=True, errors="coerce") for t in texts)
+    best, other = sorted(readings, key=lambda dates: dates.isna().sum())
+    _refuse(best.isna(), cells, "which is not a date like the others; write it as 2024-01-31")
+    if other.notna().all():
+        _refuse(best != other, cells, "a date in an ambiguous order; write it as 2024-01-31")
+    return best
 
 
 def _days(dates: pd.Series) -> pd.Series:

@@ -1,17 +1,15 @@
-"""How often the interval of `gaps` covers the true largest gap, how wide it is, and its speed.
+"""How often the interval of `gaps` covers the true largest gap, and how the gate decides.
 
-Usage: gaps.py [coverage] [gate] [speed] [--runs N] [--seed N]
+Usage: gaps.py [coverage] [gate] [--runs N] [--seed N]
 """
 
 import argparse
-import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
 import numpy as np
-from measure import duration, print_table
+from measure import print_table
 from scipy.special import ndtr, ndtri
 
 from circe_torch.testing import gaps
@@ -130,41 +128,9 @@ def gate(runs: int, seed: int) -> Iterator[tuple[str, ...]]:
         )
 
 
-def speed(seed: int, draws: int = 10) -> Iterator[tuple[str, ...]]:
-    """CPU time of four rates with intervals. fairlearn's 1,000 draws are scaled up from `draws`."""
-    from fairlearn import metrics
-    from sklearn.metrics import precision_score
-
-    def timed(job: Callable[[], Any]) -> tuple[Any, float]:
-        start = time.process_time()
-        return job(), time.process_time() - start
-
-    names = ("selection_rate", "true_positive_rate", "false_positive_rate")
-    functions = {name: getattr(metrics, name) for name in names} | {"precision": precision_score}
-    for count in (2, 10):
-        rates = np.linspace([0.1, 0.7], [0.2, 0.8], count).T
-        rows = np.full(count, 100_000 // count)
-        table = simulate(np.random.default_rng(seed), rates, rows, "plain")
-        frame = partial(
-            metrics.MetricFrame,
-            metrics=functions,
-            y_true=table["given"],
-            y_pred=(table["scores"] >= 0).astype(int),
-            sensitive_features=table["nuisance"],
-        )
-        theirs, once = timed(frame)
-        _, few = timed(partial(frame, n_boot=draws, ci_quantiles=[0.025, 0.975]))
-        bootstrap = once + (few - once) * 1000 / draws
-        ours = gaps(**table).by_group[list(functions)]
-        _, seconds = timed(lambda: gaps(**table).table)  # noqa: B023
-        error = np.abs(ours.to_numpy() - theirs.by_group.to_numpy()).max()
-        times = map(duration, (seconds, once, bootstrap))
-        yield str(count), *times, f"{bootstrap / seconds:,.0f}", f"{error:.0e}"
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("parts", nargs="*", default=["coverage", "gate", "speed"])
+    parser.add_argument("parts", nargs="*", default=["coverage", "gate"])
     parser.add_argument("--runs", type=int, default=500)
     parser.add_argument("--seed", type=int, default=7001)
     options = parser.parse_args()
@@ -174,6 +140,3 @@ if __name__ == "__main__":
     if "gate" in options.parts:
         header = ["30,000 rows", "true gap", "within", "undecided", "exceeds", "coverage", "width"]
         print_table(header, gate(options.runs, options.seed))
-    if "speed" in options.parts:
-        header = ["groups", "`gaps`", "fairlearn, no intervals", "with 1,000 draws", "ratio"]
-        print_table([*header, "largest difference in a rate"], speed(options.seed))

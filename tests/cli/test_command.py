@@ -247,11 +247,15 @@ def test_the_manual_shows_what_the_compas_file_gives(run):
     path = Path(os.environ.get("CIRCE_DATA_DIR", "."), "compas", "compas-scores-two-years.csv")
     if not path.exists():
         pytest.skip("needs the COMPAS file under CIRCE_DATA_DIR")
-    line = "--features decile_score --nuisance race --given two_year_recid"
-    printed = run(line, file=str(path))[1]
-    assert printed.startswith("Dependence found")
-    manual = (Path(__file__).parents[2] / "docs/audit-files.md").read_text(encoding="utf-8")
-    assert f"{line}\n{printed}```" in manual
+    manual = (Path(__file__).parents[2] / "docs/audit-a-model.md").read_text(encoding="utf-8")
+    sessions = re.findall(r"\$ circe-audit \S+ (.*\n.*)\n([^`]*)```", manual)
+    statuses = []
+    for line, shown in sessions:
+        status, printed, _ = run(line.replace("\\", ""), file=str(path))
+        assert shown.replace("...\n", "") in printed
+        assert "Dependence found" in printed
+        statuses.append(status)
+    assert statuses == [1, 0, 3, 0]
 
 
 def test_dates_decisions_and_missing_identifiers_read_naturally(run, tmp_path):
