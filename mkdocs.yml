@@ -24,7 +24,8 @@ nav:
       - Domain shift: domain-shift.md
       - Kernels and the embedding: kernels.md
   - Testing:
-      - Reading an audit: reading-an-audit.md
+      - Audit a model: audit-a-model.md
+      - Gaps between groups: gaps.md
       - Auditing a file: audit-files.md
       - The kernel tests: testing.md
       - The classifier test: ccit.md

@@ -9,8 +9,9 @@ import pandas as pd
 
 from circe_torch.cli.question import Question
 from circe_torch.inputs import Variable
-from circe_torch.testing.gaps import Gaps, gaps
+from circe_torch.testing.gaps import Gaps
 from circe_torch.testing.gaps.grouping import by_range, by_value
+from circe_torch.testing.gaps.measure import Audit, read_audit
 
 MAX_SIDE_BY_SIDE = 4
 """More feature columns than this are an embedding, unless each is the score of a class."""
@@ -62,12 +63,14 @@ def measure_models(question: Question, options: Namespace) -> Models:
         outputs = _split_features(question, options.threshold)
         # The worst of several is reported, so they share the level.
         alpha = options.alpha / len(outputs)
+        audited = {name: _read(question, options, names, alpha) for name, names in outputs.items()}
+        compared = {n: _read(question, options, [n], alpha) for n in question.roles["compare"]}
+        # To be comparable, all get the same groups: the finest that an audited model calls for.
+        choices = zip(*(audit.choose_groups() for audit in audited.values()), strict=True)
+        groupings = [max(choice, key=len) for choice in choices]
         return Models(
-            {name: _measure(question, options, names, alpha) for name, names in outputs.items()},
-            {
-                name: _measure(question, options, [name], alpha)
-                for name in question.roles["compare"]
-            },
+            {name: audit.run(groupings) for name, audit in audited.items()},
+            {name: audit.run(groupings) for name, audit in compared.items()},
         )
     except ValueError as error:
         if any(getattr(options, name) not in (None, []) for name in GAP_OPTIONS):
@@ -93,17 +96,19 @@ def _split_features(question: Question, threshold: float | None) -> dict[str, li
     return {name: [name] for name in names}
 
 
-def _measure(question: Question, options: Namespace, names: list[str], alpha: float) -> Gaps:
+def _read(question: Question, options: Namespace, names: list[str], alpha: float) -> Audit:
     scores = question.read("features", names)
+    # In either case every group would have the same rates, and a broken export would pass.
+    if options.tolerance is not None and scores.is_constant:
+        raise ValueError(f"{names[0]} is the same in every row, so there is nothing to gate")
     if options.threshold is not None and not scores.schema.tables:
         low, high = scores.values.min().item(), scores.values.max().item()
-        # Every group would have the same rates, and any model would pass.
         if not low < options.threshold <= high:
             raise ValueError(
                 f"--threshold {options.threshold:g} treats all rows alike, since {names[0]} runs "
                 f"from {low:.6g} to {high:.6g}"
             )
-    return gaps(
+    return read_audit(
         scores,
         _with_named_dates(question),
         given=question.read("given"),

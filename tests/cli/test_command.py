@@ -311,6 +311,30 @@ def test_a_small_group_holds_the_gate_until_the_smallest_size_is_named(run, fram
     assert run(f"{GATE} fair --tolerance 0.6 --min-rows 30")[0] == 0
 
 
+def test_a_constant_score_cannot_pass(run, frame):
+    frame.assign(fair=0).to_csv("t.csv", index=False)
+    status, _, error = run("--features fair --nuisance race --tolerance 0.5")
+    assert (status, "same in every row" in error) == (2, True)
+
+
+def test_models_side_by_side_get_the_same_groups(result_of):
+    rng = np.random.default_rng(0)
+    age, fair = rng.random((2, 8000))
+    pd.DataFrame({"age": age, "fair": fair, "biased": fair - (age > 0.95)}).to_csv("t.csv")
+    for features, other, count in [("biased", "fair", 20), ("fair", "biased", 4)]:
+        line = f"--features {features} --compare {other} --nuisance age --threshold .5 --test gcm"
+        assert [len(model["groups"]) for model in result_of(line)["models"].values()] == [count] * 2
+
+
+def test_two_probabilities_may_come_in_either_order(result_of, frame):
+    chance = 1 / (1 + np.exp(1 - frame["fair"]))
+    frame.assign(hit=chance, miss=1 - chance).to_csv("t.csv", index=False)
+    expected = result_of(f"{GATE} fair")["groups"]
+    for features in ("hit miss", "miss hit"):
+        line = f"--features {features} --nuisance race --given outcome"
+        assert result_of(line)["groups"] == expected
+
+
 def test_a_score_for_each_class_is_one_model(result_of, frame):
     frame.assign(p_0=-frame["fair"], p_1=frame["fair"] - 2).to_csv("t.csv", index=False)
     by_class = result_of("--features p_* --nuisance race --given outcome")

@@ -52,6 +52,7 @@ def test_a_users_own_module_is_audited_after_its_batch_hooks():
     [
         ({"alpha": 5}, "alpha"),
         ({"null": "bogus"}, "null"),
+        ({"draws": 0}, "draws"),
         ({"null": "bogus", "conditional": False}, "null"),
         ({"layer": "1", "threshold": 0}, "leave out layer"),
     ],

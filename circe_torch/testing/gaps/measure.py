@@ -93,6 +93,24 @@ def gaps(
         >>> [round(x, 3) for x in (result.lower, result.estimate, result.upper)], result.decision
         ([0.156, 0.2, 0.238], 'exceeds')
     """
+    settings = threshold, tolerance, groups, weights, positive, min_rows, alpha
+    audit = read_audit(scores, nuisance, given, *settings)
+    return audit.run(audit.choose_groups())
+
+
+def read_audit(
+    scores: Data,
+    nuisance: Data,
+    given: Data,
+    threshold: float | None,
+    tolerance: float | None,
+    groups: Data,
+    weights: Data,
+    positive: object,
+    min_rows: int | None,
+    alpha: float,
+) -> "Audit":
+    """Read and check the arguments of `gaps`."""
     check_settings(threshold, tolerance, min_rows, alpha)
     require_same_order({"scores": scores, "groups": groups, "weights": weights})
     variables = read_aligned(scores=scores, nuisance=nuisance, given=given)
@@ -116,17 +134,8 @@ def gaps(
         decisions = read_decisions(output, outcome)
     else:
         decisions = at_threshold(values, threshold)
-    audit = _Audit(values, decisions, outcome, row_weights, subjects, min_rows, tolerance, alpha)
-    alone = [audit.group_by(attributes, j) for j in range(attributes.schema.width)]
-    if all(len(grouping) == 1 for grouping in alone):
-        raise ValueError(f"{attributes.schema.title} has one value, so there is no gap to measure")
-    groupings = with_crossings([grouping for grouping in alone if len(grouping) > 1])
-    result = audit.add_rates(audit.compare(groupings))
-    if threshold is not None:
-        return replace(result, threshold=float(threshold))
-    if decisions and len(decisions.names) == 2:
-        return replace(result, selected=decisions.names[1])
-    return result
+    settings = threshold, min_rows, tolerance, alpha
+    return Audit(values, decisions, attributes, outcome, row_weights, subjects, *settings)
 
 
 def check_settings(
@@ -155,19 +164,38 @@ def measure_shares(units: Units, rate: Rate, weights: np.ndarray | float = 1.0) 
 
 
 @dataclass(frozen=True, eq=False)
-class _Audit:
-    """What stays the same from one grouping to the next. Without `decisions`, thresholds vary."""
+class Audit:
+    """One model's rows, ready to be grouped and compared. Without `decisions`, thresholds vary."""
 
     scores: np.ndarray
     decisions: Classes | None
+    attributes: Variable
     outcome: Outcome
     weights: np.ndarray
     subjects: np.ndarray | None
+    threshold: float | None
     min_rows: int | None
     tolerance: float | None
     alpha: float
 
-    def group_by(self, attributes: Variable, position: int) -> Grouping:
+    def choose_groups(self) -> list[Grouping]:
+        """The groups of each attribute."""
+        return [self._group_by(self.attributes, j) for j in range(self.attributes.schema.width)]
+
+    def run(self, alone: list[Grouping]) -> Gaps:
+        """The gaps between these groups of each attribute, and between their crossed cells."""
+        varying = [grouping for grouping in alone if len(grouping) > 1]
+        if not varying:
+            title = self.attributes.schema.title
+            raise ValueError(f"{title} has one value, so there is no gap to measure")
+        result = self._add_rates(self._compare(with_crossings(varying)))
+        if self.threshold is not None:
+            return replace(result, threshold=float(self.threshold))
+        if self.decisions and len(self.decisions.names) == 2:
+            return replace(result, selected=self.decisions.names[1])
+        return result
+
+    def _group_by(self, attributes: Variable, position: int) -> Grouping:
         """A quarter could hide a harmed range within it or, if the numbers are codes, a value.
 
         So finer groups are taken where they are shown to differ by more than the coarser ones can.
@@ -178,13 +206,13 @@ class _Audit:
         finer = [by_range(attributes, position, NARROW_RANGES)]
         if position in attributes.schema.either:
             finer.append(by_value(attributes, position))
-        upper = self.compare([chosen]).upper
+        upper = self._compare([chosen]).upper
         for grouping in finer:
-            if len(grouping) <= MAX_GROUPS and (found := self.compare([grouping])).lower > upper:
+            if len(grouping) <= MAX_GROUPS and (found := self._compare([grouping])).lower > upper:
                 chosen, upper = grouping, found.upper
         return chosen
 
-    def compare(self, groupings: list[Grouping]) -> Gaps:
+    def _compare(self, groupings: list[Grouping]) -> Gaps:
         """The largest gap in each rate of each grouping."""
         all_units = [Units(grouping, self.subjects) for grouping in groupings]
         min_rows = self.min_rows or MIN_ROWS
@@ -217,7 +245,7 @@ class _Audit:
             outcome=self.outcome,
         )
 
-    def add_rates(self, result: Gaps) -> Gaps:
+    def _add_rates(self, result: Gaps) -> Gaps:
         """The result with each group's own rates."""
         decisions, choices = self.decisions, 1
         if decisions is None:  # the table's intervals must hold at whichever threshold was worst

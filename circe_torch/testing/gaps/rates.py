@@ -175,6 +175,7 @@ def _higher_in_first(values: np.ndarray, two: Classes) -> bool:
 
 def _highest_scoring(scores: Variable, classes: Classes | None) -> Classes:
     """Columns belong to classes by number, by a name that ends in the class's, or else in order."""
+    highest = scores.values.argmax(1).numpy(force=True)
     columns, numbered = scores.schema.columns, [str(j) for j in range(scores.schema.width)]
     if scores.schema.tables:
         raise ValueError("scores has several columns, so each must hold a class's score, not text")
@@ -186,17 +187,18 @@ def _highest_scoring(scores: Variable, classes: Classes | None) -> Classes:
         named = [
             max((c for c in classes.names if n.endswith(c)), key=len, default="") for n in columns
         ]
-        owners = named if set(named) == set(classes.names) else _in_sorted_order(classes)
+        owners = named if set(named) == set(classes.names) else _by_position(highest, classes)
     else:
         raise ValueError(
             f"scores has {len(columns)} columns, but given has {len(classes.names)} classes: pass "
             "one score, or one for each class"
         )
-    return align(
-        owners, scores.values.argmax(1).numpy(force=True), classes.names if classes else []
-    )
+    return align(owners, highest, classes.names if classes else [])
 
 
-def _in_sorted_order(classes: Classes) -> list[str]:
-    """Only two classes are ever out of order, where the first is the positive one."""
-    return sorted(classes.names) if len(classes.names) == 2 else classes.names
+def _by_position(highest: np.ndarray, classes: Classes) -> list[str]:
+    """The classes in sorted order; or two in reverse, if the columns predict them so."""
+    if len(classes.names) != 2:
+        return classes.names
+    two = align(classes.names, classes.codes, sorted(classes.names))
+    return two.names[::-1] if _higher_in_first(highest, two) else two.names

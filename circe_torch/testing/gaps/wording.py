@@ -42,7 +42,7 @@ def _largest(gaps: GapFigures) -> str:
     [part] = (b for b in gaps.breakdowns if (b.grouping.title, b.rate) == (gap.attribute, gap.rate))
     places = {group: part.grouping.names.index(group) for group in gap.groups}
     high, low = (
-        f"{points(part.estimate[g])}% for {_named(gap, group)} (of {part.rows[g]:,} rows)"
+        f"{points(part.estimate[g])}% for {_named(gap.attribute, group)} (of {part.rows[g]:,} rows)"
         for group, g in places.items()
     )
     where = ""
@@ -89,7 +89,8 @@ def _bounds(gaps: GapFigures) -> str | None:
             f"{_between(high, high.least_certain)}."
         )
     lacking = [
-        f"The {rate_name(part.rate)} of {name} cannot be compared: it has no rows for that rate."
+        f"The {rate_name(part.rate)} of {_named(part.grouping.title, name)} cannot be compared: "
+        "it has no rows for that rate."
         for part in gaps.breakdowns
         if part.compared
         for name, rows, among in zip(
@@ -101,12 +102,12 @@ def _bounds(gaps: GapFigures) -> str | None:
 
 
 def _between(gap: Gap, pair: tuple[str, str]) -> str:
-    high, low = (_named(gap, group) for group in pair)
+    high, low = (_named(gap.attribute, group) for group in pair)
     return f"the {rate_name(gap.rate)} by {gap.attribute}, between {high} and {low}"
 
 
-def _named(gap: Gap, group: str) -> str:
-    return group if " × " in gap.attribute else in_words(gap.attribute, group)
+def _named(attribute: str, group: str) -> str:
+    return group if " × " in attribute else in_words(attribute, group)
 
 
 def _ranges(gaps: GapFigures) -> str | None:
