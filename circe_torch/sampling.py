@@ -35,7 +35,10 @@ def subsample(values: Tensor, count: int) -> Tensor:
     return values if len(values) <= count else values[spread_rows(len(values), count)]
 
 
-def chunks(rows: int, width: int) -> Iterator[slice]:
-    """Slices that cover ``rows`` rows of ``width`` entries in pieces of bounded size."""
-    step = max(256, CHUNK_ENTRIES // max(width, 1))
+def chunks(rows: int, width: int, least: int = 256) -> Iterator[slice]:
+    """Slices that cover ``rows`` rows of ``width`` entries in pieces of bounded size.
+
+    A piece has at least ``least`` rows, since BLAS is slow on fewer.
+    """
+    step = max(least, CHUNK_ENTRIES // max(width, 1))
     return (slice(start, start + step) for start in range(0, max(rows, 1), step))

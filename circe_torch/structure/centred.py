@@ -5,13 +5,19 @@ from collections.abc import Iterator
 import numpy as np
 
 from circe_torch.inputs import Data, read_aligned
+from circe_torch.sampling import chunks
 from circe_torch.structure.columns import Column, LabelColumn, NumberColumn
 from circe_torch.structure.dominance import distance_product_sums
+from circe_torch.structure.totals import distance_product_totals
 
 MAX_ENTRIES = 2**29
 """The largest result, 4 GB of float64."""
 
 BLOCK_ENTRIES = 2**16
+"""Of an n×n result, to fill at once: few enough for the cache."""
+
+DENSE_ROWS = 300
+"""Up to this many rows, visiting every pair of them beats sorting."""
 
 
 def require_size(entries: int, what: str, advice: str) -> None:
@@ -36,9 +42,11 @@ class CentredDistances:
 
     def __init__(self, table: Data, name: str = "table") -> None:
         # A few recurring numbers still have an order, so only declared labels count as labels.
-        self.schema = read_aligned(2, **{name: table})[0].schema.declared_only()
-        labels = self.schema.labels
-        values = self.schema.encode(table).cpu().numpy()
+        (variable,) = read_aligned(2, **{name: table})
+        self.schema = variable.schema.declared_only()
+        labels, values = self.schema.labels, variable.values.cpu().numpy()
+        if variable.schema.fractional:  # these were rounded to float32, as labels
+            values = self.schema.encode(table).cpu().numpy()
         self.size = len(values)
         self.varying = np.flatnonzero((values != values[0]).any(0))
         self.columns: list[Column] = [
@@ -67,6 +75,37 @@ class CentredDistances:
             for total, other, own in zip(sums, self.columns[j:], rows[j:], strict=True):
                 total -= other.weighted_sums(own, offsets[j])
             yield sums + (offsets[j:] @ offsets[j])[:, None] - self.size * means[j] * means[j:]
+
+    def mean_products(self) -> np.ndarray:
+        """The (m, m) means of `products` over the training rows, in a fraction of its time."""
+        totals = self._dense_totals() if self.size <= DENSE_ROWS else self._sorted_totals()
+        return totals / self.size - 2 * self.offsets @ self.offsets.T - self.size
+
+    def _dense_totals(self) -> np.ndarray:
+        """Σᵢₖ Dʲᵢₖ Dˡᵢₖ, from the distances themselves."""
+        totals = np.zeros((len(self.columns),) * 2)
+        for block in chunks(self.size, self.size * len(self.columns), least=1):
+            distances = np.array([c.distances(c.rows[block]).ravel() for c in self.columns])
+            totals += distances @ distances.T
+        return totals
+
+    def _sorted_totals(self) -> np.ndarray:
+        """The same, by sorting."""
+        totals = np.diag([column.square_sums(column.rows).sum() for column in self.columns])
+        numbers = {j: c for j, c in enumerate(self.columns) if isinstance(c, NumberColumn)}
+        ranks = np.array([column.ranks for column in numbers.values()])
+        ordered = np.array([column.ordered for column in numbers.values()])
+        for done, (j, column) in enumerate(list(numbers.items())[:-1], start=1):
+            later = list(numbers)[done:]
+            totals[j, later] = totals[later, j] = distance_product_totals(
+                column.ordered, column.order, ranks[done:], ordered[done:]
+            )
+        for j, labels in enumerate(self.columns):
+            for k, other in enumerate(self.columns):
+                if isinstance(labels, LabelColumn) and (k in numbers or k > j):
+                    sums = labels.product_sums(labels.rows, other, other.rows)
+                    totals[j, k] = totals[k, j] = sums.sum()
+        return totals
 
     def _distance_products(self, j: int, rows: list[np.ndarray]) -> np.ndarray:
         column = self.columns[j]

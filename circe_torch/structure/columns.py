@@ -12,12 +12,14 @@ class NumberColumn:
 
     def __init__(self, values: np.ndarray) -> None:
         n = len(values)
-        self.centre = float(np.median(values))
         self.order = np.argsort(values)
+        self.centre = float(values[self.order[n // 2]])
         ordered = values[self.order] - self.centre
         self.mean_distance = float((2 * np.arange(n) + 1 - n) / n**2 @ ordered * 2)
         self.ordered = ordered / self.mean_distance
         self.rows = self.prepare(values)
+        self.ranks = np.empty_like(self.order)
+        self.ranks[self.order] = np.arange(n)
 
     def prepare(self, values: np.ndarray) -> np.ndarray:
         """Put raw values in the form that the other methods take."""
@@ -25,14 +27,25 @@ class NumberColumn:
 
     def distances(self, rows: np.ndarray) -> np.ndarray:
         """Dᵢₖ."""
-        return np.abs(rows[:, None] - self.rows)
+        gaps = rows[:, None] - self.rows
+        return np.abs(gaps, out=gaps)
 
     def weighted_sums(self, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Σₖ wₖ Dᵢₖ for each w in the last axis of ``weights``."""
         weights = weights[..., self.order]
         running = _running_sums(np.stack([weights, weights * self.ordered]))
-        signed = 2 * running[..., np.searchsorted(self.ordered, rows)] - running[..., -1:]
+        signed = 2 * running[..., self._below(rows)] - running[..., -1:]
         return rows * signed[0] - signed[1]
+
+    def sums_within(self, rows: np.ndarray, own: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        """Σ Dᵢₖ over the training rows k whose class, in ``classes``, is row i's ``own``."""
+        stride = len(classes) + 1
+        keys = np.sort(classes * stride + self.ranks)
+        running = _running_sums(self.ordered[keys % stride])
+        ends = own * stride, own * stride + self._below(rows), (own + 1) * stride
+        first, middle, last = np.searchsorted(keys, ends)
+        below, above = running[middle] - running[first], running[last] - running[middle]
+        return rows * (2 * middle - first - last) - below + above
 
     def square_sums(self, rows: np.ndarray) -> np.ndarray:
         """Σₖ Dᵢₖ²."""
@@ -41,7 +54,7 @@ class NumberColumn:
     def overlap_terms(self, rows: np.ndarray) -> np.ndarray:
         """What `overlaps` needs to know of each row."""
         running = _running_sums(self.ordered ** np.arange(3)[:, None])
-        count, total, squares = running[:, np.searchsorted(self.ordered, rows)]
+        count, total, squares = running[:, self._below(rows)]
         slope, offset = rows * count - total, squares - rows * total
         return np.column_stack([rows, np.ones(len(rows)), slope, offset])
 
@@ -56,6 +69,10 @@ class NumberColumn:
         n, total, squares = len(self.rows), self.rows.sum(), self.rows @ self.rows
         sums += left[:, :2] @ [[n, -total], [-total, squares]] @ right[:, :2].T
         return sums
+
+    def _below(self, rows: np.ndarray) -> np.ndarray:
+        """How many training rows lie below each row. Ties may count or not, as they add zero."""
+        return self.ranks if rows is self.rows else np.searchsorted(self.ordered, rows)
 
 
 class LabelColumn:
@@ -78,6 +95,14 @@ class LabelColumn:
         np.add.at(by_class, self.rows, weights.T)
         return (by_class.sum(0) - by_class[rows]).T / self.mean_distance
 
+    def sums_within(self, rows: np.ndarray, own: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        stride = len(self.counts)
+        keys, key = np.sort(classes * stride + self.rows), own * stride + rows
+        first, last, start, stop = np.searchsorted(
+            keys, [key - rows, key - rows + stride, key, key + 1]
+        )
+        return (last - first - (stop - start)) / self.mean_distance
+
     def square_sums(self, rows: np.ndarray) -> np.ndarray:
         return (len(self.rows) - self.counts[rows]) / self.mean_distance**2
 
@@ -90,11 +115,8 @@ class LabelColumn:
 
     def product_sums(self, rows: np.ndarray, other: "Column", other_rows: np.ndarray) -> np.ndarray:
         """Σₖ Dᵢₖ D′ᵢₖ, where D′ is the distance in ``other``."""
-        sums = np.empty(len(rows))
-        for label in np.unique(rows):
-            members = rows == label
-            sums[members] = other.weighted_sums(other_rows[members], 1.0 * (self.rows != label))
-        return sums / self.mean_distance
+        everywhere = other.weighted_sums(other_rows, np.ones(len(self.rows)))
+        return (everywhere - other.sums_within(other_rows, rows, self.rows)) / self.mean_distance
 
 
 Column = NumberColumn | LabelColumn

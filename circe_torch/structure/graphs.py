@@ -14,7 +14,7 @@ def distance_covariance(table: Data) -> np.ndarray:
     """The (m, m) squared distance covariances between the columns of an (n, m) table.
 
     Vⱼₗ = Σᵢₖ Aʲᵢₖ Aˡᵢₖ / n², where Aʲ is column j's doubly centred distance matrix (Székely, Rizzo
-    and Bakirov, 2007). Two different labels are 1 apart. The time is O(m² n log n).
+    and Bakirov, 2007). Two different labels are 1 apart. The time is O(m² n log² n).
 
     Example:
         >>> distance_covariance([[0, 0], [0, 2], [1, 2], [1, 2]]).round(4)
@@ -82,10 +82,8 @@ def critical_value(alpha: float) -> float:
 
 def _statistics(distances: CentredDistances) -> np.ndarray:
     statistics, varying = np.zeros((distances.schema.width,) * 2), distances.varying
-    for j, products in enumerate(distances.products(distances.rows)):
-        # Rounding can leave an exact zero slightly negative.
-        means = products.mean(1).clip(min=0)
-        statistics[varying[j], varying[j:]] = statistics[varying[j:], varying[j]] = means
+    if len(varying):  # rounding can leave an exact zero slightly negative
+        statistics[np.ix_(varying, varying)] = distances.mean_products().clip(min=0)
     return statistics
 
 

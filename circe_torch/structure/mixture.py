@@ -95,7 +95,8 @@ def _maximise(terms: np.ndarray, floors: np.ndarray, shares: np.ndarray) -> Mech
     shares, m = shares.reshape(-1, rows) + 1e-9, len(floors)  # no cluster is quite empty
     sizes = shares.sum(1, keepdims=True)
     means = shares @ terms / sizes
-    covariances = np.array([(terms.T * own) @ terms for own in shares / sizes])
+    weighted = (terms * own[:, None] for own in np.sqrt(shares / sizes))
+    covariances = np.array([own.T @ own for own in weighted])
     covariances -= means[:, :, None] * means[:, None]
     graphs = grow_graphs(covariances, sizes[:, 0], floors)
     prior = PRIOR_NOISE * (np.einsum("bjj->bj", covariances[:, :m, :m]) + PRIOR_NOISE)
@@ -112,8 +113,11 @@ def _maximise(terms: np.ndarray, floors: np.ndarray, shares: np.ndarray) -> Mech
 
 def _expect(terms: np.ndarray, fit: Mechanisms) -> tuple[np.ndarray, np.ndarray]:
     """The E step: the shares, and each start's penalised log likelihood."""
-    squares = (fit.weights @ terms.T - fit.offsets) ** 2 + fit.rounding
-    logs = fit.log_priors - (TAIL + 1) / 2 * np.log1p(squares / TAIL).sum(2)
+    noise = np.tensordot(fit.weights, terms, (3, 1))
+    noise -= fit.offsets
+    noise *= noise
+    noise += TAIL + fit.rounding  # the t density, up to a factor, is (ν + ε²)^(−(ν + 1)/2)
+    logs = fit.log_priors - (TAIL + 1) / 2 * np.log(noise, out=noise).sum(2)
     totals = logsumexp(logs, 1, keepdims=True)
     return np.exp(logs - totals), totals.sum((1, 2)) - fit.costs
 

@@ -103,6 +103,15 @@ def test_new_rows_with_ties_and_unseen_labels_match_the_definition(rows):
     np.testing.assert_allclose(kernel, expected.clip(max=1), atol=1e-9)
 
 
+@pytest.mark.parametrize("rows", [40, 301, 512, 777])
+def test_distance_covariance_matches_the_definition_by_pairs_and_by_sorting(rows):
+    table = mixed_table(rows, rows)
+    z = dense_z(table, table)
+    v = distance_covariance(table)
+    expected = np.einsum("ikj,ikl->jl", z, z)
+    np.testing.assert_allclose(*(m / np.sqrt(np.outer(*[m.diagonal()] * 2)) for m in (v, expected)))
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_kernel_ignores_units_containers_and_constant_columns(form):
     x = two_structures(60)[0]
