@@ -2,15 +2,14 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date
 from typing import Any, Literal, NamedTuple
 
-import narwhals.stable.v2 as nw
 import numpy as np
 import torch
-from narwhals.dependencies import get_pandas
 from torch import Tensor
 
 from circe_torch.precision import widest_float
@@ -199,7 +198,9 @@ def _series_of(data: Data, name: str) -> list[Any] | None:
     """The columns of a frame or a series of any library; None if ``data`` is neither."""
     if isinstance(data, list | tuple):
         return None
-    if pandas := get_pandas():
+    import narwhals.stable.v2 as nw  # here, so that users of tensors do not wait for it
+
+    if pandas := sys.modules.get("pandas"):
         if isinstance(data, pandas.DataFrame):  # its names may repeat, which Narwhals refuses
             return [nw.from_native(column, series_only=True) for _, column in data.items()]
         if isinstance(data, pandas.api.extensions.ExtensionArray | pandas.CategoricalIndex):
@@ -212,7 +213,7 @@ def _series_of(data: Data, name: str) -> list[Any] | None:
     return [frame] if isinstance(frame, nw.Series) else None
 
 
-def _parse_series(series: list[nw.Series], name: str, rows: int) -> Parsed:
+def _parse_series(series: list[Any], name: str, rows: int) -> Parsed:
     arrays, types = [column.to_numpy() for column in series], [type(c.dtype) for c in series]
     for j, column in enumerate(series):
         if arrays[j].ndim > 1:
@@ -222,7 +223,7 @@ def _parse_series(series: list[nw.Series], name: str, rows: int) -> Parsed:
     names = tuple(column.name if isinstance(column.name, str) else "" for column in series)
     values, columns = _parse_columns(arrays, names, name, rows)
     labelled = (
-        column._replace(kind="label") if issubclass(own, nw.Categorical | nw.Enum) else column
+        column._replace(kind="label") if own.__name__ in ("Categorical", "Enum") else column
         for column, own in zip(columns, types, strict=True)
     )
     return Parsed(values, tuple(labelled))
@@ -256,7 +257,7 @@ def _unbox(objects: np.ndarray, place: str) -> tuple[Any, np.ndarray]:
         raise ValueError(f"{place} holds sequences: give each number a column of its own")
     if types == {str}:
         return slice(None), objects
-    missing = getattr(get_pandas(), "NA", None)
+    missing = getattr(sys.modules.get("pandas"), "NA", None)
     known = np.array([x is not None and x is not missing and x == x for x in objects], dtype=bool)
     present = objects[known]
     types = set(map(type, present))

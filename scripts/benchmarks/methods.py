@@ -1,22 +1,25 @@
-"""Speed and memory of ccit, the sequential test and the dependence contribution kernel.
+"""Speed of ccit, the sequential test and the dependence contribution kernel.
 
 The published recipes are written out plainly here as baselines. dcor needs the `benchmarks` extra.
 """
 
-import io
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import combinations_with_replacement
 
 import numpy as np
-import torch
-from measure import duration, in_fresh_process, print_table, seconds
+from measure import duration, print_table, seconds
 
-from circe_torch.structure import cluster, dependence_kernel, distance_covariance
+from circe_torch.structure import (
+    DependenceFeatures,
+    cluster,
+    dependence_kernel,
+    distance_covariance,
+)
 from circe_torch.testing import SequentialTest, ccit
 
-MILLION = 1_000_000
+BUDGET = 0.3
+"""Seconds for which each job is repeated."""
 
 
 def normal(*shape: int) -> np.ndarray:
@@ -79,66 +82,54 @@ def dcor_matrix(table: np.ndarray) -> None:
 
 
 def comparisons() -> Iterator[list[str]]:
-    columns, table = normal(22, 1000), normal(2000, 10)
+    columns = normal(22, 1000)
     z = columns[2:].T
     x, y = np.cos(z.mean(1) * 4 + 0.5 * columns[:2])
-    a, b = normal(2, 4000)
-    dcor_matrix(table[:50])  # compiles
     jobs: dict[tuple[str, str], tuple[Callable[[], object], Callable[[], object]]] = {
         ("`ccit`, 1,000 rows, 20 given columns", "the published search, same library"): (
             partial(ccit, x, y, given=z),
             partial(tuned_classifier_fits, x, y, z),
-        ),
-        ("`SequentialTest`, 4,000 rows", "exact witness, NumPy"): (
-            lambda: SequentialTest().update(a, b),
-            partial(exact_payoffs, a, b),
-        ),
-        ("`distance_covariance`, 2,000 × 10", "dcor"): (
-            partial(distance_covariance, table),
-            partial(dcor_matrix, table),
-        ),
-    }
-    for form in "features", "code":
-        jobs[f'`dependence_kernel`, 2,000 × 10, form="{form}"', "dense formula"] = (
-            partial(dependence_kernel, table, form=form),
-            partial(dense_kernel, table, form),
         )
-    for (job, baseline), (ours, theirs) in jobs.items():
+    }
+    for rows in 500, 4000, 10_000:
+        jobs[f"`SequentialTest`, {rows:,} rows", "the exact witness, in NumPy"] = (
+            partial(lambda a, b: SequentialTest().update(a, b), *normal(2, rows)),
+            partial(exact_payoffs, *normal(2, rows)),
+        )
+    for rows, width in (100, 2), (100, 10), (300, 50), (2000, 2), (2000, 10), (100_000, 2):
+        jobs[f"`distance_covariance`, {rows:,} × {width}", "dcor"] = (
+            partial(distance_covariance, normal(rows, width)),
+            partial(dcor_matrix, normal(rows, width)),
+        )
+    for form in "features", "code":
+        jobs[f'`dependence_kernel`, 1,500 × 10, form="{form}"', "the dense formula"] = (
+            partial(dependence_kernel, normal(1500, 10), form=form),
+            partial(dense_kernel, normal(1500, 10), form),
+        )
+    dcor_matrix(normal(50, 2))  # compiles
+    for (job, peer), (ours, theirs) in jobs.items():
         ours()
-        own, other = seconds(ours), seconds(theirs)
-        yield [job, duration(own), baseline, duration(other), f"{other / own:.1f}×"]
+        own, other = seconds(ours, BUDGET), seconds(theirs, BUDGET)
+        yield [job, peer, duration(other), duration(own), f"{other / own:.1f}"]
 
 
-def long_stream() -> Iterator[list[str]]:
-    """A million independent rows in updates of 1,000, and then dependent ones until the alarm."""
-    stream, rng = SequentialTest(), np.random.default_rng(0)
-    for stop in 10_000, 100_000, MILLION:
-        start, before = time.perf_counter(), stream.n
-        while stream.n < stop:
-            stream.update(*rng.normal(size=(2, 1000)))
-        per_row = (time.perf_counter() - start) / (stop - before)
-        state = io.BytesIO()
-        torch.save(stream.state_dict(), state)
-        size = f"{state.tell() / 1e3:.0f} kB"
-        yield [f"{stop:,}", f"{per_row * 1e6:.1f} µs", size, f"p = {stream.p_value:.2f}"]
-    while not stream.rejected and stream.n < 2 * MILLION:
-        x, noise = rng.normal(size=(2, 1000))
-        stream.update(x, x / 2 + noise)
-    yield ["then y = x/2 + noise", "", "", f"rejected at row {stream.rejected_at}"]
-
-
-def cluster_seconds(rows: int) -> float:
-    table, start = normal(rows, 10), time.perf_counter()
-    cluster(table, 6)
-    return time.perf_counter() - start
+def growth() -> Iterator[list[str]]:
+    """What ten times the rows cost."""
+    jobs: dict[str, tuple[int, Callable[[np.ndarray], object]]] = {
+        "`ccit`, 8 given columns": (2000, lambda t: ccit(t[:, 0], t[:, 1], given=t[:, 2:])),
+        "`SequentialTest`": (20_000, lambda t: SequentialTest().update(t[:, 0], t[:, 1])),
+        "`distance_covariance`, 10 columns": (10_000, distance_covariance),
+        "`DependenceFeatures`, 10 columns": (3000, DependenceFeatures().fit_transform),
+        "`cluster`, 10 columns, 6 clusters": (10_000, partial(cluster, n_clusters=6)),
+    }
+    for name, (rows, job) in jobs.items():
+        small, large = (seconds(partial(job, normal(n, 10)), BUDGET) for n in (rows, 10 * rows))
+        yield [name, f"{rows:,}", duration(small), duration(large), f"{large / small:.1f}"]
 
 
 def main() -> None:
-    print_table(["job", "circe_torch", "baseline", "its time", "ratio"], comparisons())
-    print_table(["rows streamed", "time per row", "saved state", "verdict"], long_stream())
-    elapsed, peak = in_fresh_process(cluster_seconds, 20_000)
-    row = ["`cluster`, 20,000 × 10", duration(elapsed), f"{peak:.2f} GB"]
-    print_table(["job", "time", "peak memory, imports included"], [row])
+    print_table(["job", "peer", "its time", "circe_torch", "times faster"], comparisons())
+    print_table(["job", "rows", "time", "with ten times the rows", "ratio"], growth())
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """One stream of (x, y) rows, or one class of it: when its witness is used, updated and refitted.
 
 All the work is done on blocks whose edges depend only on how many rows came before. So the
-payoffs are the same, to the last bit, however the rows were delivered.
+payoffs are the same however the rows were delivered.
 """
 
 import math
@@ -26,7 +26,8 @@ EXACT_ROWS = 512
 """The witness is exact until the history is this long, and of low rank afterwards."""
 KEPT_ROWS = 1024
 """The latest rows, from which kernels and features are chosen anew once all have changed."""
-MAX_BLOCK = 256
+MAX_BLOCK, EXACT_BLOCK = 256, 32
+"""Rows scored at once. Larger blocks are faster in bulk, and slower for a single row."""
 ORDERED = 0.1
 """Rows of a round that differ by a tenth of the usual variance show a tenth of the dependence."""
 
@@ -131,10 +132,8 @@ class Stratum:
 def _block_size(witness: object, learned: int, settings: Settings) -> int:
     if isinstance(witness, LowRankWitness):
         return settings.whole_rounds(min(learned // 8, MAX_BLOCK))
-    return (
-        settings.whole_rounds(MAX_BLOCK)
-        if isinstance(witness, CanonicalWitness)
-        else settings.batch
+    return settings.whole_rounds(
+        MAX_BLOCK if isinstance(witness, CanonicalWitness) else EXACT_BLOCK
     )
 
 

@@ -27,7 +27,11 @@ MAX_RANK = 128
 
 @record
 class GramWitness:
-    """The exact HSIC witness of all past rows, updated after each round in linear time."""
+    """The exact HSIC witness of all past rows, updated after each round in linear time.
+
+    g(x, y) = meanⱼ k(x, xⱼ) l(y, yⱼ) − meanⱼ k(x, xⱼ) meanⱼ l(y, yⱼ), over its norm if
+    ``normalised``. That norm needs only the two Gram matrices' row sums and Σ K∘L.
+    """
 
     kernels: Kernels
     rows: Pair
@@ -45,14 +49,28 @@ class GramWitness:
         return rows, (self.kernels[0].gram(x, rows[0]), self.kernels[1].gram(y, rows[1]))
 
     def payoffs(self, encoded: tuple[Pair, Pair], batch: int) -> Tensor:
-        (r, c), n = self.row_sums, len(self.rows[0])
-        leading = self.product_sum / n**2
-        square_norm = leading - 2 * float(r @ c) / n**3 + float(r.sum() * c.sum()) / n**4
-        if square_norm <= NEGLIGIBLE * leading:
-            return r.new_zeros(1)
-        a, b = (gram[:, :n] for gram in encoded[1])
-        statistic = round_covariances(a - a.mean(1, keepdim=True), b, batch) / n
-        return statistic / square_norm**0.5 if self.normalised else statistic
+        """Each round's payoff under the witness of the n rows before it, the block's included."""
+        (p, q), old = encoded[1], len(self.rows[0])
+        n = torch.arange(old, p.shape[1], batch, dtype=p.dtype, device=p.device)
+        past = (torch.arange(p.shape[1], device=p.device) < n[:, None]).to(p.dtype)
+
+        def before_each_round(start: Tensor, gains: Tensor) -> Tensor:
+            steps = gains.unflatten(0, (-1, batch)).sum(1)
+            return torch.cat([start[None], steps[:-1]]).cumsum(0)
+
+        r, c = (
+            before_each_round(torch.cat([sums, gram[:, :old].sum(1)]), gram) * past
+            for sums, gram in zip(self.row_sums, (p, q), strict=True)
+        )
+        products = p * q
+        gains = 2 * products.tril(old - 1).sum(1) + products.diagonal(old)
+        leading = before_each_round(p.new_tensor(self.product_sum), gains) / n**2
+        square_norm = leading - 2 * (r * c).sum(1) / n**3 + r.sum(1) * c.sum(1) / n**4
+        past = past.repeat_interleave(batch, 0)
+        centred = (p - (p * past).sum(1, keepdim=True) / past.sum(1, keepdim=True)) * past
+        statistic = round_covariances(centred, q, batch) / n
+        statistic = statistic / square_norm.sqrt() if self.normalised else statistic
+        return torch.where(square_norm > NEGLIGIBLE * leading, statistic, 0)
 
     def learn(self, encoded: tuple[Pair, Pair]) -> "GramWitness":
         (rows, (p, q)), (r, c), n = encoded, self.row_sums, len(self.rows[0])
