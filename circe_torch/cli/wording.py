@@ -26,6 +26,8 @@ def summary(findings: Findings) -> str:
     gated = findings.models.gaps is not None and findings.models.gaps.decision is not None
     read_as = "; ".join(f"{role}: {kind}" for role, kind in findings.overall.columns.items())
     footer = f"{provenance(findings)}\nRead as {read_as}."
+    if findings.models.unmeasured:
+        gaps.append(_wrap(f"No gaps were measured: {findings.models.unmeasured}."))
     return "\n\n".join([*(gaps + test if gated else test + gaps), footer])
 
 

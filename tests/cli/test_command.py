@@ -344,7 +344,7 @@ def test_a_score_for_each_class_is_one_model(result_of, frame):
 def test_an_embedding_is_tested_and_has_no_gaps(run, result_of):
     line = "--features fair biased emb_* --nuisance race --given outcome"
     assert (result_of(line)["rejected"], result_of(line)["gap"]) == (True, None)
-    run(f"{line} --report a.html")
+    assert "No gaps were measured" in run(f"{line} --report a.html")[1]
     assert "No gaps were measured" in Path("a.html").read_text(encoding="utf-8")
 
 

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import stats
 from sklearn.metrics import accuracy_score, precision_score, recall_score
 
@@ -308,3 +309,22 @@ def test_the_rows_said_to_be_needed_clear_a_small_group():
         "undecided",
         "within",
     ]
+
+
+def test_a_float32_score_at_the_threshold_is_selected():
+    scores = torch.tensor([0.7, 0.2]).repeat_interleave(50)
+    for threshold in (0.7, torch.tensor(0.7)):
+        assert gaps(scores, [0] * 50 + [1] * 50, threshold=threshold).estimate == 1
+
+
+def test_groups_are_in_natural_order_and_attributes_of_one_name_stay_apart(rng):
+    bands = ["0 to 4", "5 to 9", "10 to 14"]
+    frame = pd.DataFrame(rng.choice(bands, (600, 2)), columns=["age", "age"])
+    table = gaps(rng.integers(2, size=600), frame).by_group
+    assert list(table.loc["age[0]"].index) == list(table.loc["age[1]"].index) == bands
+
+
+def test_too_many_classes_are_refused_at_once():
+    classes = as_labels(np.arange(2000).repeat(4))
+    with pytest.raises(ValueError, match="at most 1,000 classes"):
+        gaps(classes, [0, 1] * 4000, given=classes)

@@ -1,9 +1,12 @@
 """Sorting rows into named groups: by label, by range of a number, and by several at once."""
 
 import math
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
@@ -65,12 +68,12 @@ def column_of(variable: Variable, position: int = 0) -> np.ndarray:
     return variable.values[:, position].numpy(force=True)
 
 
-def by_value(variable: Variable, position: int = 0) -> Grouping:
-    """A group for each value of a column, in sorted order."""
+def by_value(variable: Variable, position: int = 0, key: Callable[[str], Any] = str) -> Grouping:
+    """A group for each value of a column, in sorted order; text is sorted by `key`."""
     values, codes = np.unique(column_of(variable, position), return_inverse=True)
     names = [variable.schema.label_name(position, value) for value in values]
     if position in variable.schema.tables:
-        order = np.argsort(names)
+        order = np.array(sorted(range(len(names)), key=lambda i: key(names[i])))
         names, codes = [names[i] for i in order], order.argsort()[codes]
     return Grouping((_title(variable, position),), [(name,) for name in names], codes)
 
@@ -90,7 +93,9 @@ def by_kind(variable: Variable, position: int = 0) -> Grouping:
     """Labels, and whole numbers that may be codes, by value; other numbers by quarter."""
     schema = variable.schema
     few = position in schema.either and len(np.unique(column_of(variable, position))) <= MAX_CODES
-    return (by_value if few or position in schema.labels else by_range)(variable, position)
+    if few or position in schema.labels:
+        return by_value(variable, position, _natural_order)
+    return by_range(variable, position)
 
 
 def cross(*groupings: Grouping) -> Grouping:
@@ -113,7 +118,16 @@ def with_crossings(groupings: list[Grouping]) -> list[Grouping]:
 
 def _title(variable: Variable, position: int) -> str:
     schema = variable.schema
-    return schema.columns[position] or schema.name + f"[{position}]" * (schema.width > 1)
+    name = schema.columns[position]
+    is_unique = schema.columns.count(name) == 1
+    return (name or schema.name) + (
+        "" if is_unique and (name or schema.width == 1) else f"[{position}]"
+    )
+
+
+def _natural_order(name: str) -> list[Any]:
+    """So that "5 to 9" comes before "10 to 14"."""
+    return [float(part) if i % 2 else part for i, part in enumerate(re.split("([0-9]+)", name))]
 
 
 def _name_range(values: np.ndarray) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -39,6 +39,9 @@ MIN_SUBJECTS = 10
 
 MAX_ATTRIBUTES = 20
 """Their pairs alone are 190 groupings."""
+
+MAX_CLASSES = 1000
+"""Of the outcome, or of the decisions. Each costs a few passes over all rows."""
 
 MAX_GROUPS = 5000
 """In one grouping, of those large enough to judge. Every pair of them is held in memory."""
@@ -133,7 +136,10 @@ def read_audit(
     if threshold is None:
         decisions = read_decisions(output, outcome)
     else:
-        decisions = at_threshold(values, threshold)
+        decisions = at_threshold(values, threshold := float(threshold))
+    strata = len(outcome.strata) if outcome.strata else 0
+    if (count := max(strata, len(decisions.names) if decisions else 0)) > MAX_CLASSES:
+        raise ValueError(f"gaps compares at most {MAX_CLASSES:,} classes, but there are {count:,}")
     settings = threshold, min_rows, tolerance, alpha
     return Audit(values, decisions, attributes, outcome, row_weights, subjects, *settings)
 
@@ -190,7 +196,7 @@ class Audit:
             raise ValueError(f"{title} has one value, so there is no gap to measure")
         result = self._add_rates(self._compare(with_crossings(varying)))
         if self.threshold is not None:
-            return replace(result, threshold=float(self.threshold))
+            return replace(result, threshold=self.threshold)
         if self.decisions and len(self.decisions.names) == 2:
             return replace(result, selected=self.decisions.names[1])
         return result
@@ -217,7 +223,7 @@ class Audit:
         all_units = [Units(grouping, self.subjects) for grouping in groupings]
         min_rows = self.min_rows or MIN_ROWS
         decisions = self.decisions or at_threshold(self.scores, math.inf)
-        rates = [rate for rate in define_rates(decisions, self.outcome) if rate.compared]
+        rates = partial(define_rates, decisions, self.outcome)  # too many masks to hold at once
 
         # A lower bound is the best of many tries, so they share the level (Bonferroni). The upper
         # bound fails only if that of the truly worst pair does, so it needs no correction.
@@ -227,11 +233,13 @@ class Audit:
                 f"{groupings[np.argmax(counts)].title} has {max(counts):,} groups, over the limit "
                 f"of {MAX_GROUPS:,}; raise the smallest size that counts, or merge groups"
             )
-        tries = max(1, len(rates) * sum(count * (count - 1) for count in counts))
+        pairs = sum(count * (count - 1) for count in counts)
+        tries = max(1, pairs * sum(rate.compared for rate in rates()))
         found = [
             self._largest_gap(units, rate, self.alpha / 2 / tries)
             for units in all_units
-            for rate in rates
+            for rate in rates()
+            if rate.compared
         ]
         return Gaps(
             comparisons=[gap for gap in found if gap],
@@ -305,13 +313,13 @@ class Audit:
     def _tabulate(
         self, groupings: list[Grouping], decisions: Classes, choices: int
     ) -> list[Breakdown]:
-        rates = list(define_rates(decisions, self.outcome))
+        rates = partial(define_rates, decisions, self.outcome)
         # A rate, a difference and a ratio for each group, each with two ends.
-        limits = 6 * len(rates) * sum(map(len, groupings)) * choices
+        limits = 6 * sum(1 for _ in rates()) * sum(map(len, groupings)) * choices
         breakdowns = []
         for grouping in groupings:
             units = Units(grouping, self.subjects)
-            for rate in rates:
+            for rate in rates():
                 shares = measure_shares(units, rate, self.weights)
                 breakdowns.append(
                     Breakdown(

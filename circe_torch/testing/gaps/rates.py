@@ -138,7 +138,10 @@ def define_rates(decisions: Classes, outcome: Outcome) -> Iterator[Rate]:
 
 def at_threshold(scores: np.ndarray, threshold: float) -> Classes:
     """A row is selected if its score is at least the threshold."""
-    return Classes(["below", "selected"], (scores >= threshold).astype(int))
+    selected = scores >= threshold
+    if threshold % 1 > 0:  # float32's 0.7 is a trace below 0.7, yet reaches it in PyTorch
+        selected |= scores == float(np.float32(threshold))
+    return Classes(["below", "selected"], selected.astype(int))
 
 
 def align(names: list[str], codes: np.ndarray, known: list[str]) -> Classes:
