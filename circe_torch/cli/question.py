@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from circe_torch.tables import Table, read_table
 from circe_torch.tables.files import ARRAY_SUFFIXES
@@ -101,9 +102,10 @@ def read_question(options: Namespace) -> Question:
         for name in names:
             if name in tested and frame[name].dtype == "category":
                 raise ValueError(f"{flag} names {name!r}, which holds {frame[name].iloc[0]!r}")
-    return Question(
-        table.source, paths, frame, roles, numbers + roles["weights"], len(table) - len(frame)
-    )
+    source, dropped = table.source, len(table) - len(frame)
+    del table
+    pa.default_memory_pool().release_unused()  # Arrow would keep the text's memory from the test
+    return Question(source, paths, frame, roles, numbers + roles["weights"], dropped)
 
 
 def _is_file(name: str, table: Table) -> bool:

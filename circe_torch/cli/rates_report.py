@@ -147,6 +147,7 @@ def _add_grouping(page: Page, gaps: Gaps, grouping: Grouping) -> None:
     widest = sorted(own, key=lambda gap: -np.nan_to_num(gap.estimate))[: _MAX_RATES - 1]
     compared = [rate for rate in rates if rate in {gap.rate for gap in widest}]
     if len(rates) > _MAX_RATES:
+        page.note(f"Of {len(rates):,} rates, those with the widest gaps; --json has all.")
         rates = compared or rates[:_MAX_RATES]
     if len(large) > _MAX_TABLE_ROWS:
         extremes = {name for gap in own for name in gap.groups or ()}

@@ -135,6 +135,7 @@ def test_harm_in_crossed_cells_alone_is_found(rng):
     result = gaps(decisions, {"sex": sex, "race": race}, given=outcome, tolerance=0.1)
     assert (result.largest.attribute, result.decision) == ("sex × race", "exceeds")
     assert result.lower < 0.29 < result.upper
+    assert repr(result).isascii()
     assert max(gap.estimate for gap in result.comparisons if gap.attribute == "sex") < 0.05
 
 

@@ -10,7 +10,8 @@ _LISTED = 3  # small groups, to be named one by one
 def describe(gaps: GapFigures) -> list[str]:
     """The decision if there is one, the largest gap, and what limits them; a paragraph each."""
     parts = _decision, _largest, _bounds, _ranges, _small_groups, _more
-    return [text for part in parts if (text := part(gaps))]
+    # Some terminals cannot print the sign of a crossing.
+    return [text.replace(" × ", " and ") for part in parts if (text := part(gaps))]
 
 
 def rate_name(rate: str) -> str:
