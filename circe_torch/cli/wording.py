@@ -69,7 +69,7 @@ def details(findings: Findings) -> list[str]:
     if findings.inconclusive:  # the test itself knows why
         unsure = next(test.result for test in findings.tests if test.inconclusive)
         reason = unsure.verdict.partition("): ")[2]
-        return [f"This is no sign of independence (p = {result.p_value:.3g}): {reason}"]
+        return [f"This is no sign of independence: {reason}"]
     chance = (
         "often"
         if result.p_value > _OFTEN
@@ -110,7 +110,8 @@ def provenance(findings: Findings) -> str:
 def among(findings: Findings) -> str:
     """The rows that are compared with each other, as a phrase to append."""
     given = findings.question.roles["given"]
-    return f" among rows with the same {listing(given, 'and')}" if given else ""
+    names = listing(given, "and") if given else ""
+    return names and f" among rows with the same {names.removeprefix('the ')}"
 
 
 def subject(test: Finding) -> str:
