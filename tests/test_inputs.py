@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
@@ -74,6 +75,7 @@ def test_dates_are_numbers():
     [
         ([], "x has no rows"),
         (3.0, "single value"),
+        (iter([1, 2]), "is a list_iterator"),
         ([[1, 2], [3]], "unequal length"),
         ([1.0, float("inf")], "x holds infinity in row 1"),
         (pd.DataFrame({"age": [1.0, None, 3.0]}), "column 'age' holds NaN in row 1"),
@@ -140,6 +142,13 @@ def test_frames_are_matched_by_name(frame):
     assert read(variable.schema.declare(reordered), "x").schema.labels == (1,)
 
 
+def test_record_batches_and_structured_arrays_are_matched_by_name():
+    schema = read({"a": [1.5, 2.5, 3.5], "b": [7.5, 8.5, 9.5]}, "x").schema
+    swapped = {"b": [7.5], "a": [1.5]}
+    for data in pa.record_batch(swapped), pd.DataFrame(swapped).to_records(index=False):
+        assert schema.encode(data).tolist() == [[1.5, 7.5]]
+
+
 def test_a_frame_may_repeat_its_column_names():
     twice = pd.concat([pd.DataFrame(np.eye(3))] * 2, axis=1)
     assert read(twice, "x").values.shape == (3, 6)
@@ -150,7 +159,9 @@ def test_a_lazy_frame_is_refused_by_name():
         read(pl.LazyFrame({"a": [1, 2]}), "x")
 
 
-@pytest.mark.parametrize("wrap", [pd.Categorical, pd.CategoricalIndex])
+@pytest.mark.parametrize(
+    "wrap", [pd.Categorical, pd.CategoricalIndex, lambda x: pa.array(x).dictionary_encode()]
+)
 def test_categories_of_numbers_are_labels(wrap):
     assert read(wrap(rng.integers(100, 150, 300)), "x").schema.fields[0].kind == "label"
 
@@ -196,6 +207,11 @@ def test_huge_identifiers_stay_apart(wrap):
     variable = read(wrap(ids), "x")
     assert (len(variable.values.unique()), variable.schema.labels) == (100, (0,))
     assert variable.schema.encode(wrap(ids[5:7]))[:, 0].tolist() == [5, 6]
+
+
+@pytest.mark.parametrize("start", [2**63, 2**100])
+def test_hashes_in_a_list_stay_apart(start):
+    assert len(read([start + j % 100 for j in range(300)] + [5, 5], "x").values.unique()) == 101
 
 
 def test_one_index_in_two_orders_is_refused():

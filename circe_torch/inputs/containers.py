@@ -119,7 +119,8 @@ def describe_column(name: str, names: Sequence[str], column: int) -> str:
 
 def _parse_array(data: Tensor | np.ndarray, name: str) -> Parsed:
     if data.ndim == 0:
-        raise ValueError(f"{name} must have one row for each sample, but is a single value")
+        what = "a single value" if data.dtype != object else f"a {type(data.item()).__name__}"
+        raise ValueError(f"{name} must have one row for each sample, but is {what}")
     rows, width = data.shape[0], math.prod(data.shape[1:])
     if isinstance(data, Tensor):
         if data.is_complex():
@@ -130,6 +131,8 @@ def _parse_array(data: Tensor | np.ndarray, name: str) -> Parsed:
         data = data.detach() if data.requires_grad else data
         data = data if data.ndim == 2 else data.reshape(rows, width)
         values, whole = data.to(widest_float(data.device)), not data.is_floating_point()
+    elif data.dtype.names:
+        return _parse_mapping({field: data[field] for field in data.dtype.names}, name)
     else:
         if np.ma.is_masked(data):
             data = np.where(np.ma.getmaskarray(data), None, data)  # type: ignore[call-overload]
@@ -153,8 +156,10 @@ def _as_array(data: Data, name: str) -> Tensor | np.ndarray:
         array = np.asarray(data)
     except (ValueError, RuntimeError) as error:
         raise ValueError(f"{name} has rows of unequal length") from error
-    # NumPy would turn the numbers of a mixed list into text.
-    return np.asarray(data, dtype=object) if array.dtype.kind in "US" else array
+    # NumPy would turn the numbers of a mixed list into text, and round a list of 64-bit hashes.
+    rounded = array.dtype.kind == "f" and (np.abs(array) >= 2**63).any()
+    mixed = array.dtype.kind in "US" and array.ndim
+    return np.asarray(data, dtype=object) if mixed or rounded else array
 
 
 def _require_small(shape: Sequence[int], name: str) -> None:
@@ -205,6 +210,9 @@ def _series_of(data: Data, name: str) -> list[Any] | None:
             return [nw.from_native(column, series_only=True) for _, column in data.items()]
         if isinstance(data, pandas.api.extensions.ExtensionArray | pandas.CategoricalIndex):
             data = pandas.Series(data)
+    if arrow := sys.modules.get("pyarrow"):  # Narwhals knows only its tables and chunked arrays
+        data = arrow.table(data) if isinstance(data, arrow.RecordBatch) else data
+        data = arrow.chunked_array([data]) if isinstance(data, arrow.Array) else data
     frame = nw.from_native(data, allow_series=True, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         raise ValueError(f"{name} is a lazy frame: collect it first")
@@ -241,8 +249,10 @@ def _parse_columns(arrays: list[np.ndarray], names: Sequence[str], name: str, ro
             raise ValueError(f"{name} holds complex numbers: pass their real and imaginary parts")
         if typed.dtype.kind in "biuf":
             values[j, known] = typed
-            integers = (array[:, None], 0) if typed.dtype.kind in "iu" else None
-            columns.append(Column(names[j], integers=integers))
+            whole = typed.dtype.kind in "iu" or (
+                array.dtype.kind == "O" and len(typed) and all(type(x) is int for x in array[known])
+            )
+            columns.append(Column(names[j], integers=(array[:, None], 0) if whole else None))
         else:
             values[j, known], text = 0, np.full(rows, None)
             text[known] = list(map(str, typed))

@@ -265,5 +265,5 @@ def require_finite(parsed: Parsed, name: str, allow_missing: bool = False) -> No
         raise ValueError(
             f"{describe_column(name, parsed.names, j)} holds "
             f"{what if parsed.numbers[row, j].isnan() else 'infinity'} in row {row} "
-            f"({len(bad)} values in all are missing or not finite)"
+            f"(missing or not finite in all: {len(bad)})"
         )
