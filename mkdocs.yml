@@ -28,8 +28,7 @@ nav:
       - Gaps between groups: gaps.md
       - Auditing a file: audit-files.md
       - The kernel tests: testing.md
-      - The classifier test: ccit.md
-      - The sequential test: sequential.md
+      - The sequential and classifier tests: other-tests.md
       - Causal discovery: causal-discovery.md
       - Dependence structure: structure.md
   - Experiments:
