@@ -6,7 +6,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from circe_torch.embedding.estimators import Sampler
-from circe_torch.embedding.regression import DEFAULT_RANK, EXPLICIT_RANK, Regression, Regressor
+from circe_torch.embedding.regression import DEFAULT_RANK, EXPLICIT_RANK, ConditionalMean, Regressor
 from circe_torch.embedding.ridge import Outputs
 from circe_torch.inputs import Data, Schema, Variable, read_aligned, read_like
 from circe_torch.inputs.containers import require_same_order
@@ -22,7 +22,7 @@ class Embedding:
     schema: Schema
     given_schema: Schema
     feature_map: FeatureMap
-    mean: Regression
+    mean: ConditionalMean
     leave_one_out_error: float | None
 
     def encode(self, values: Data, given: Data) -> tuple[Tensor, Tensor]:
@@ -154,12 +154,12 @@ class ConditionalMeanEmbedding(Fitted[Embedding]):
 
     def regress(
         self, values: Variable, given: Variable, outputs: Outputs, like: Any = None
-    ) -> tuple[Regression, float | None]:
+    ) -> tuple[ConditionalMean, float | None]:
         """`Regressor.fit` with this embedding's settings, and its leave-one-out error."""
         mean = self._regressor.fit(values, given, outputs, like)
         return mean, mean.leave_one_out_error
 
-    def _fit(self, values: Variable, given: Variable, like: Regression | None) -> Self:
+    def _fit(self, values: Variable, given: Variable, like: ConditionalMean | None) -> Self:
         feature_map = self.fit_feature_map(values)
         mean, error = self.regress(values, given, feature_map, like)
         self.store(Embedding(values.schema, given.schema, feature_map, mean, error))

@@ -15,6 +15,7 @@ Sampler = Callable[[Tensor], Data]
 """Takes (n, d) rows of ``given`` and draws one value of the other variable for each."""
 
 SAMPLER_DRAWS = 50
+"""Their mean adds a fiftieth to the variance of a residual."""
 
 
 def seeded_clone(estimator: Any, seed: int) -> Any:

@@ -36,8 +36,8 @@ DEFAULT_RANK, EXPLICIT_RANK = 256, 1536
 """The most features: of a default kernel, and of a user's, who may want the dense formula."""
 
 
-class Regression(Protocol):
-    """A fitted regression. A user's regressor or sampler has None for all three attributes."""
+class ConditionalMean(Protocol):
+    """A fitted c ↦ E[outputs | c]. A user's regressor or sampler has None for each attribute."""
 
     @property
     def kernel(self) -> Kernel | None:
@@ -86,8 +86,8 @@ class Regressor:
         values: Variable | Tensor,
         given: Variable,
         outputs: Outputs = torch.clone,
-        like: Regression | None = None,
-    ) -> Regression:
+        like: ConditionalMean | None = None,
+    ) -> ConditionalMean:
         """Regress ``outputs(values)`` on ``given``.
 
         Args:

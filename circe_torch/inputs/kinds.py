@@ -15,6 +15,8 @@ MAX_CODES = 1000
 WIDE = 16
 """An array with more columns than this is a representation or an image: all numbers."""
 
+_MOSTLY_DISTINCT = 0.9  # with more values than this share of the rows, hardly any recurs
+_TOP_FIFTH = 0.06  # of the rows, at least: even classes put 20% there, and ages about 2%
 _HEAD_ROWS = 256  # enough to dismiss a column of measurements without sorting it
 _FEW_CLASSES = 16  # comparing with each is faster than a binary search
 _EXACT_INTEGERS = 2**53  # float64 holds every integer below this
@@ -141,7 +143,7 @@ def _guess(numbers: Tensor) -> Kind:
     distinct, counts = numbers.unique(return_counts=True)
     if len(distinct) == 2:
         return "label"
-    if len(distinct) == 1 or len(distinct) > 0.9 * len(numbers):  # hardly any value recurs
+    if len(distinct) == 1 or len(distinct) > _MOSTLY_DISTINCT * len(numbers):
         return "number"
     whole = not distinct.frac().any()
     if len(distinct) <= FEW_VALUES:
@@ -157,4 +159,5 @@ def _counts_up(numbers: Tensor) -> bool:
     lowest, highest = distinct[0].item(), distinct[-1].item()
     starts_low = 0 <= lowest <= 1 + highest / 200  # a sample may miss the first of many classes
     top_fifth = (numbers > 0.8 * highest).sum().item() / len(numbers)
-    return starts_low and highest < 4 * len(distinct) and top_fifth >= 0.06
+    dense = highest < 4 * len(distinct)  # a quarter of the possible values occur
+    return starts_low and dense and top_fifth >= _TOP_FIFTH

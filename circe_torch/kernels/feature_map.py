@@ -10,7 +10,12 @@ from circe_torch.sampling import chunks, seeded, spread_rows
 from circe_torch.state import record
 
 POOL_ROWS = 6000
+"""Pivots are chosen among this many rows, so that the choice costs no more for a million."""
+
 MAX_CLASSES = 20_000
+"""Labels get a feature each, and 10,000 rows of this many take 1.6 GB."""
+
+_FRESH = 0.03  # the share of its variance that a block's earlier rows must leave a pivot
 
 
 @record
@@ -119,7 +124,7 @@ def _independent(gram: Tensor, floor: Tensor) -> Tensor:
     """The rows of a Gram matrix that the rows before them leave a fair share unexplained."""
     variances = gram.diagonal()
     cholesky, failed_at = torch.linalg.cholesky_ex(gram + torch.diag(1e-3 * variances.abs()))
-    fresh = cholesky.diagonal().square() > torch.maximum(0.03 * variances, floor)
+    fresh = cholesky.diagonal().square() > torch.maximum(_FRESH * variances, floor)
     if failed_at:
         fresh[int(failed_at) - 1 :] = False
     return fresh.nonzero()[:, 0]

@@ -11,6 +11,8 @@ SAMPLE_ROWS = 20_000
 UNEVENED = 1e3
 """A softness that leaves the spectrum of a user's kernel as it is."""
 
+_FAINT = 2e-3  # a direction left this share of the largest variance is not worth computing
+
 
 def principal_axes(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The ``count`` largest variances of centred data and their axes, as columns."""
@@ -38,5 +40,5 @@ def whitening(features: Tensor, softness: float, count: int) -> Tensor:
     variances, axes = torch.linalg.eigh(features.T @ features / len(features))
     variances, axes = variances.flip(0)[:count], axes.flip(1)[:, :count]
     evened = variances / (variances + softness * variances[:1])
-    kept = (variances > 1e-12) & (evened > 2e-3 * evened[:1])
+    kept = (variances > 1e-12) & (evened > _FAINT * evened[:1])
     return axes[:, kept] * (evened[kept] / evened[kept].norm() / variances[kept]).sqrt()

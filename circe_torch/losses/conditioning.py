@@ -1,4 +1,8 @@
-"""What the penalties do with ``given``: weigh pairs of rows, and regress within the batch."""
+"""What the penalties do with ``given`` c: weigh pairs of rows, and regress within the batch.
+
+`fit_conditioning` picks `Classes` or `Smooth`. Called on a batch, either gives `GivenRows`, so a
+training step never asks which it has.
+"""
 
 import math
 from collections.abc import Callable
@@ -32,13 +36,13 @@ class GivenRows(Protocol):
     """One batch of ``given``."""
 
     def gram(self) -> Gram:
-        """The weight of each pair of rows."""
+        """The (n, n) weights k(cᵢ, cⱼ) of the pairs of rows."""
 
     def residual(self, x: Tensor) -> Tensor:
-        """``x`` less its smooth regression on these rows, which keeps the null hypothesis."""
+        """(I − H)x for (n, d) ``x``, where H is a smooth regression on these rows."""
 
     def smoother(self, ridge: float, intercept: bool = False) -> Tensor:
-        """The matrix B for which BBᵀ is the hat matrix of kernel ridge regression on these rows."""
+        """The (n, r) matrix B with BBᵀ = K(K + λI)⁻¹, the hat matrix of these rows."""
 
     def interact(self, residuals: Tensor) -> Tensor:
         """The products of the leading ``residuals`` with the leading features of the weight."""

@@ -15,7 +15,7 @@ _KNOTS = 400
 
 
 @record
-class Table:
+class Interpolation:
     """Linear interpolation of ``source`` between knots, and along its end pieces beyond them."""
 
     source: Function
@@ -41,9 +41,9 @@ def tabulate(function: Function, sample: Tensor) -> Function:
     dense = subsample(subsample(sample[:, 0], 50 * _KNOTS).sort().values, _KNOTS)
     knots = torch.cat([dense, centre + scale * spread]).unique()[:, None]
     values = function(knots)
-    return Table(function, knots[:-1], values[:-1], values.diff(dim=0) / knots.diff(dim=0))
+    return Interpolation(function, knots[:-1], values[:-1], values.diff(dim=0) / knots.diff(dim=0))
 
 
 def untabulated(function: Function) -> Function:
     """The function that `tabulate` was given."""
-    return function.source if isinstance(function, Table) else function
+    return function.source if isinstance(function, Interpolation) else function

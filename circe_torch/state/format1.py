@@ -47,6 +47,7 @@ UPGRADES: dict[str, Callable[..., Any]] = {
         "encoder", numbers="number_columns", labels="label_columns", classes="labels"
     ),
     "Terms": _terms,
+    "Table": _renamed("interpolation"),
     "Lane": _renamed("stratum"),
     "Ledger": _renamed("wealth_process"),
     "Stream": _renamed("stream", lanes="strata", ledger="process"),

@@ -12,8 +12,8 @@ from circe_torch.inputs import Data, Encoder, Variable, read_aligned, standardis
 from circe_torch.structure.kernel import DependenceFeatures, Form, dependence_kernel
 from circe_torch.structure.mixture import mixture_labels
 
-RESTARTS = 10
-MAX_PASSES = 300
+RESTARTS, MAX_PASSES = 10, 300
+"""Of k-means: the usual settings, so that the kernel forms compare fairly with it."""
 
 MIXTURE_COLUMNS = 64
 """The search for graphs is cubic in the columns, and the kernel only quadratic."""

@@ -123,7 +123,8 @@ class DependenceKernel(_Transformer):
         self.form = form
 
     def fit(self, X: Data, y: object = None) -> Self:
-        require_form(self.form)
+        if self.form not in ("features", "code"):
+            raise ValueError(f'form must be "features" or "code", got {self.form!r}')
         super().fit(X)
         if self.form == "features":
             self.features_ = self._unit_features(self.distances_.rows)
@@ -181,8 +182,3 @@ def dependence_kernel(
     """
     kernel = DependenceKernel(alpha, form)
     return kernel.fit_transform(X) if Y is None or Y is X else kernel.fit(Y).transform(X)
-
-
-def require_form(form: str) -> None:
-    if form not in ("features", "code"):
-        raise ValueError(f'form must be "features" or "code", got {form!r}')

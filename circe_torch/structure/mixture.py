@@ -24,6 +24,7 @@ SEARCH_ROWS = 250
 """For each cluster, in the search. All rows then refine the winner."""
 
 STARTS, ROUNDS, ITERATIONS = 8, 8, 12
+"""The search's budget: fits side by side, rounds of merging and splitting, EM steps in each."""
 
 
 class Mechanisms(NamedTuple):

@@ -15,6 +15,8 @@ from circe_torch.testing.ccit_twins import Rows
 from circe_torch.testing.result import IndependenceResult, describe_variables
 
 MIN_ROWS = 30
+"""Fewer would leave under ten rows to test on."""
+
 TRAINING_SHARE = 2 / 3
 
 

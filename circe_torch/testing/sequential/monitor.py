@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 
 BOUNDED_PAYOFFS = ("hsic", "coco", "kcc")
 MAX_CLASSES = 10_000
+"""Each class keeps rows and a witness of its own."""
 CHUNK_ROWS = 2**14
+"""A long update is played in pieces, so that its memory is bounded too."""
 
 
 @record

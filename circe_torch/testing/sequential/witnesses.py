@@ -20,9 +20,10 @@ Kernels = tuple[Kernel, Kernel]
 
 NEGLIGIBLE = 1e-12
 """A squared covariance this small, against the terms that it came from, is rounding error."""
-KCC_RIDGE = 0.1
-CHOLESKY_TOLERANCE = 1e-3
+KCC_RIDGE, CHOLESKY_TOLERANCE = 0.1, 1e-3
+"""As in the published COCO and KCC witnesses."""
 MAX_RANK = 128
+"""Features for each variable, which bounds the time and memory of a row."""
 
 
 @record
