@@ -96,6 +96,13 @@ def test_class_codes_count_by_first_appearance():
     assert class_codes(rows).tolist() == [0, 1, 0, 2]
 
 
+@pytest.mark.parametrize("step", [1, -3, 0.5, 1e9])
+def test_class_codes_agree_with_pandas(step):
+    frame = pd.DataFrame(step * np.random.default_rng(2).integers(9, size=(200, 3)))
+    expected = frame.groupby([0, 1, 2], sort=False).ngroup().tolist()
+    assert class_codes(torch.tensor(frame.to_numpy()).double()).tolist() == expected
+
+
 def test_dates_in_any_form_are_numbers():
     days = pd.Series(pd.date_range("2024-01-01", periods=30))
     expected = read(days, "x").values

@@ -255,7 +255,7 @@ def _parse_columns(arrays: list[np.ndarray], names: Sequence[str], name: str, ro
             columns.append(Column(names[j], integers=(array[:, None], 0) if whole else None))
         else:
             values[j, known], text = 0, np.full(rows, None)
-            text[known] = list(map(str, typed))
+            text[known] = np.fromiter(map(str, typed.tolist()), object, len(typed))
             columns.append(Column(names[j], "label", text.tolist()))
     return Parsed(torch.from_numpy(values.T.copy()), tuple(columns))
 

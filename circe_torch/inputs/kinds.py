@@ -79,12 +79,12 @@ def varying_columns(values: Tensor) -> Tensor:
 def class_codes(values: Tensor) -> Tensor:
     """Number the distinct rows 0, 1, ... by first appearance, so that names do not matter."""
     positions = torch.arange(len(values), device=values.device)
-    codes = torch.zeros_like(positions)
-    for column in values.T:
-        distinct, within = column.unique(return_inverse=True)
-        codes = (codes * len(distinct) + within).unique(return_inverse=True)[1]
-    first = torch.full_like(positions, len(values)).scatter_reduce(0, codes, positions, "amin")
-    return first[codes].unique(return_inverse=True)[1]
+    codes, count = torch.zeros_like(positions), 1
+    for column in values.T if len(values) else ():
+        within, size = _numbered(column)
+        codes, count = _numbered(codes * size + within) if count > 1 else (within, size)
+    first = positions.new_full((count,), len(values)).scatter_reduce(0, codes, positions, "amin")
+    return first.argsort().argsort()[codes]
 
 
 def distinct_rows(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,6 +114,15 @@ def class_positions(labels: Tensor, classes: Tensor) -> Tensor:
     else:
         found, positions = same_rows(labels, classes).max(1)
     return torch.where(found, positions, len(classes))
+
+
+def _numbered(column: Tensor) -> tuple[Tensor, int]:
+    """An index for each value, and a bound on the indices. Small whole numbers need no sort."""
+    lowest, highest = column.aminmax()
+    if highest - lowest < len(column) and (column == column.round()).all():
+        return (column - lowest).long(), int(highest - lowest) + 1
+    distinct, indices = column.unique(return_inverse=True)
+    return indices, len(distinct)
 
 
 def _infer(column: Column, numbers: Tensor) -> Field:
@@ -155,9 +164,8 @@ def _guess(numbers: Tensor) -> Kind:
 
 def _counts_up(numbers: Tensor) -> bool:
     """Class indices start near 0 and use most values. Ages and counts thin out at the top."""
-    distinct = numbers.unique()
-    lowest, highest = distinct[0].item(), distinct[-1].item()
+    lowest, highest = (end.item() for end in numbers.aminmax())
     starts_low = 0 <= lowest <= 1 + highest / 200  # a sample may miss the first of many classes
     top_fifth = (numbers > 0.8 * highest).sum().item() / len(numbers)
-    dense = highest < 4 * len(distinct)  # a quarter of the possible values occur
-    return starts_low and dense and top_fifth >= _TOP_FIFTH
+    # At least a quarter of the possible values occur.
+    return starts_low and top_fifth >= _TOP_FIFTH and highest < 4 * len(numbers.unique())

@@ -155,7 +155,9 @@ def _require_rows(name: str, rows: int, other: str, expected: int) -> None:
 
 def _reject_identifiers(variable: Variable) -> None:
     for column in variable.schema.labels:
-        if len(variable.values[:, column].unique()) == len(variable):
+        labels = variable.values[:, column]
+        # The first rows nearly always settle it.
+        if all(len(part.unique()) == len(part) for part in (labels[:256], labels)):
             place = describe_column(variable.schema.name, variable.schema.columns, column)
             raise ValueError(
                 f"{place} holds labels that never repeat, so no two rows can be compared: is it "

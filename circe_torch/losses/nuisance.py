@@ -206,18 +206,15 @@ def _with_codes(
         return residuals
     b = nuisance.read_either_as("label")
     codes = Encoder.fit(b, columns=either, max_indicators=max(_INDICATORS // len(either), 16))
-    wanted = _covariance_norm(_sample(residuals, nuisance, given))
+    wanted = _covariance_norm(residuals, nuisance, given)
     if not codes.width or not wanted:
         return residuals
     mean = _regress(embedding, b, given, codes, like and like.as_labels and like.as_labels.mean)
-    as_labels = Residuals(None, codes, mean, None, exact=False)
-    sample = _sample(as_labels, b, given)
-    axes = sample.new_ones(())
+    as_labels, axes = Residuals(None, codes, mean, None, exact=False), b.values.new_ones(())
     if codes.width <= _WHITENED_RANK:
-        axes = whitening(sample, _SOFTNESS, _WHITENED_RANK)
-        sample = sample @ axes
-    if not (norm := _covariance_norm(sample)):  # given determines the codes
-        return residuals
+        axes = whitening(_sample(as_labels, b, given), _SOFTNESS, _WHITENED_RANK)
+    if not (norm := _covariance_norm(replace(as_labels, leading=axes), b, given)):
+        return residuals  # given determines the codes
     return replace(residuals, as_labels=replace(as_labels, leading=axes * (wanted / norm) ** 0.5))
 
 
@@ -245,14 +242,16 @@ def _gains(residuals: Tensor) -> Tensor:
     return torch.where(spread > _DETERMINED, 1 / spread, 0)
 
 
-def _sample(residuals: Residuals, nuisance: Variable, given: Variable) -> Tensor:
+def _sample(
+    residuals: Residuals, nuisance: Variable, given: Variable, rows: int = SAMPLE_ROWS
+) -> Tensor:
     """The components of enough rows to estimate their covariance, in at most 64 MB."""
-    rows = min(SAMPLE_ROWS, 2**23 // residuals.mean(given.values[:1]).shape[1])
+    rows = min(rows, 2**23 // residuals.mean(given.values[:1]).shape[1])
     b, c = subsample(nuisance.values, rows), subsample(given.values, rows)
     return residuals(b, c, b.dtype).leading()
 
 
-def _covariance_norm(centred: Tensor) -> float:
+def _covariance_norm(residuals: Residuals, nuisance: Variable, given: Variable) -> float:
     """The Frobenius norm, from distinct pairs of rows: wide rows would inflate it otherwise."""
-    rows = subsample(centred, 1024)
+    rows = _sample(residuals, nuisance, given, 1024)
     return float((rows @ rows.T).triu(1).norm()) * 2**0.5 / len(rows)
