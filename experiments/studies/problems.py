@@ -6,6 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
+from .random_problems import FAMILIES, Function, random_problem
+
+STRONG = 0.9
+"""The partial correlation in the alternatives of the hard problems."""
+
+MODERATE = 0.5
+"""The same for the random problems."""
+
 
 class Sample(NamedTuple):
     features: np.ndarray
@@ -19,7 +27,7 @@ Problem = Callable[[Generator, int, bool], Sample]
 
 def draw(name: str, rows: int, dependent: bool, seed: int = 0) -> Sample:
     """One data set of the named problem."""
-    problems = PROBLEMS | FURTHER_PROBLEMS | HARD_PROBLEMS
+    problems = PROBLEMS | FURTHER_PROBLEMS | HARD_PROBLEMS | RANDOM_PROBLEMS
     if name not in problems:
         raise ValueError(f"no problem is called {name!r}: choose from {', '.join(problems)}")
     return problems[name](np.random.default_rng([seed, dependent]), rows, dependent)
@@ -132,7 +140,7 @@ def _shared(mean: Callable[[np.ndarray, Generator], np.ndarray], columns: int) -
         c, (e, f) = rng.normal(size=(n, columns)), rng.normal(size=(2, n))
         signal = mean(c, rng)
         signal *= 3 / signal.std()
-        return Sample(signal + e, signal + f + 0.25 * dependent * e, c)
+        return Sample(signal + e, signal + _correlated(e, f, STRONG * dependent), c)
 
     return problem
 
@@ -145,7 +153,11 @@ def _network(c: np.ndarray, rng: Generator) -> np.ndarray:
 def noisy_quadrants(rng: Generator, n: int, dependent: bool) -> Sample:
     c, (e, f) = rng.normal(size=(n, 3)), rng.normal(size=(2, n))
     spread = np.where(c[:, 0] * c[:, 1] > 0, 2, 0.5)
-    return Sample(spread * e, spread * (f + 0.25 * dependent * e), c)
+    return Sample(spread * e, spread * _correlated(e, f, STRONG * dependent), c)
+
+
+def _random(family: Function) -> Problem:
+    return lambda rng, n, dependent: Sample(*random_problem(family, rng, n, MODERATE * dependent))
 
 
 PROBLEMS: dict[str, Problem] = {
@@ -176,3 +188,6 @@ HARD_PROBLEMS: dict[str, Problem] = {
     "network-10d": _shared(_network, 10),
 }
 """Problems at or beyond what a regression on a few hundred rows can resolve."""
+
+RANDOM_PROBLEMS: dict[str, Problem] = {name: _random(family) for name, family in FAMILIES.items()}
+"""Families in which every seed draws another problem."""
