@@ -1,27 +1,27 @@
 """The coordinates in which the default regression sees the conditioning variable."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from circe_torch.embedding.indices import find_indices, find_steps
-from circe_torch.inputs import Variable, possible_codes, varying_columns
+from circe_torch.inputs import Variable, varying_columns
 from circe_torch.inputs.scales import QUANTILE_ROWS, centre_and_scale, tame
 from circe_torch.sampling import subsample
 from circe_torch.state import record
 
 _SCORES = torch.linspace(-3, 3, 13, dtype=torch.float64)
-_SEARCH_ROWS, _SEARCH_ENTRIES = 200_000, 2_000_000
+
+SEARCH_ROWS, SEARCH_ENTRIES = 50_000, 400_000
+"""Enough to place a step within a few rows in 100,000, in a fraction of the fit's time."""
 
 
 class Coordinates(NamedTuple):
     """Rows of the conditioning variable, ready for the regression kernel."""
 
     linear: Tensor  # (n, ·) standardised columns, what taming took off their outliers, steps
-    smooth: Tensor  # (n, ·) standardised columns, indices, and normal scores of skewed columns
+    smooth: Tensor  # (n, ·) standardised columns, indices, normal scores of skewed columns, steps
     ranks: Tensor  # (n, d) each column's approximate rank, between 0 and 1
     labels: Tensor  # (n, ·) the columns of three or more labels
 
@@ -58,7 +58,7 @@ class Design:
         labels = [j for j, count in counts.items() if count > 2]
         is_number = varying_columns(values)
         is_number[labels] = False
-        both = possible_codes(given)
+        both = [j for j in given.schema.either if j not in labels and given.schema.width <= 2]
         counts |= {j: len(values[:, j].unique()) for j in both}
         labels += both
         numbers = values[:, is_number]
@@ -95,16 +95,20 @@ class Design:
             # Tails that do follow a line stay on it, and wild values cannot tilt it.
             excess = (standard - smooth)[:, self.wild] / self.wildest
             linear = torch.cat([smooth, 100 * excess.clamp(-2, 2)], 1)
-        if len(self.steps):
-            linear = torch.cat([linear, (smooth[:, self.stepped] - self.steps).sign()], 1)
-        if len(self.skewed) or self.indices.shape[1]:
-            smooth = torch.cat([smooth, smooth @ self.indices, scores[:, self.skewed]], 1)
-        return Coordinates(linear, smooth, torch.special.ndtr(scores / 1.3), given[:, self.labels])
+        steps = (smooth[:, self.stepped] - self.steps).sign()
+        return Coordinates(
+            torch.cat([linear, steps], 1),
+            torch.cat([smooth, smooth @ self.indices, scores[:, self.skewed], steps], 1),
+            torch.special.ndtr(scores / 1.3),
+            given[:, self.labels],
+        )
 
-    def adapted(self, given: Tensor, output: Tensor, thorough: bool) -> "Design":
-        """Add the sums of columns along which one output varies, and the steps that it takes."""
-        rows = min(_SEARCH_ROWS, _SEARCH_ENTRIES // max(len(self.numbers), 1))
-        x = tame((subsample(given, rows)[:, self.numbers] - self.centre) / self.scale)
-        y = subsample(output, rows)
-        stepped, steps = find_steps(x, y)
-        return replace(self, indices=find_indices(x, y, thorough), stepped=stepped, steps=steps)
+    @property
+    def columns(self) -> int:
+        """The number of numeric columns, which come first among the coordinates."""
+        return len(self.numbers)
+
+    def search_rows(self, given: Tensor, outputs: Tensor) -> tuple[Coordinates, Tensor]:
+        """The coordinates and the outputs of as many rows as a search can afford."""
+        rows = min(SEARCH_ROWS, max(1000, SEARCH_ENTRIES // max(self.columns, 1)))
+        return self(subsample(given, rows)), subsample(outputs, rows)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from circe_torch.embedding.design import Coordinates, Design
-from circe_torch.inputs import class_codes
 from circe_torch.kernels import Kernel
 from circe_torch.kernels.grams import gaussian_gram
 from circe_torch.kernels.standard import format_numbers
@@ -18,10 +17,14 @@ _NEGLIGIBLE = 2.0**-40  # anything smaller would make slow denormals
 
 @record
 class RegressionKernel(Kernel):
-    """Constant + linear + a rough function of each column + a Gaussian on all of them.
+    """A sum of terms, each weighted by its variance in units of the noise's.
 
-    The Gaussian has a lengthscale for each column. Every weight is a variance in units of the
-    noise's, so a ridge of 1 gives the Gaussian-process posterior mean.
+        k = 1 + linear · (1 + x·x′) + Σⱼ additiveⱼ · kⱼ + smooth · g
+            + isotropic · exp(−‖x − x′‖² / d)
+
+    kⱼ is a cosine series in the rank of column j, or [same label]. g is a Gaussian with a precision
+    for each coordinate. The last term is for signal that is spread too thinly over the d columns to
+    single any out. A ridge of 1 gives the Gaussian-process posterior mean.
     """
 
     design: Design
@@ -30,8 +33,7 @@ class RegressionKernel(Kernel):
     additive: Tensor  # a weight for each numeric column, then for each label column
     precisions: Tensor  # 1/ℓ² for each smooth coordinate, then for each label column
     smooth: Tensor
-    reserve: float = 0.0  # of a narrower and of an isotropic Gaussian, for what tuning did not see
-    rough: float = 0.0  # of `rough_gram`, for kinks and edges
+    isotropic: float = 0.0
 
     def gram(self, x: Tensor, y: Tensor) -> Tensor:
         u = self.design(x)
@@ -45,33 +47,18 @@ class RegressionKernel(Kernel):
 
     def _gram(self, u: Coordinates, v: Coordinates, gram: Tensor) -> Tensor:
         """Add the other terms to the ``gram`` of the explicit features."""
-        gaussian = _gaussian(u, v, self.precisions)
-        gram.addcmul_(gaussian, self.smooth)
+        gram.add_(gaussian(u, v, self.precisions), alpha=float(self.smooth))
         for column, weight in enumerate(self.additive[u.ranks.shape[1] :]):
             gram += weight * (u.labels[:, column, None] == v.labels[:, column])
-        if self.rough:
-            gram.add_(rough_gram(gaussian), alpha=self.rough)
-        if self.reserve:
-            gram.add_(gaussian.square_().square_(), alpha=self.reserve)
-            even = torch.full_like(self.precisions, 1 / len(self.precisions))
-            gram.add_(_gaussian(u, v, even), alpha=self.reserve)
+        if self.isotropic:
+            gram.add_(isotropic(u, v), alpha=self.isotropic)
         return gram
 
     def diagonal(self, x: Tensor) -> Tensor:
         u = self.design(x)
-        gaussians = self.smooth + self.rough + 2 * self.reserve
+        gaussians = self.smooth + self.isotropic
         same_labels = self.additive[u.ranks.shape[1] :].sum()
         return self.explicit_features(u).square().sum(1) + gaussians + same_labels
-
-    def locate(self, x: Tensor) -> Tensor:
-        """Points that lie close together when the regression expects similar outputs."""
-        u = self.design(x)
-        columns, coordinates = u.ranks.shape[1], u.smooth.shape[1]
-        relevance = self.smooth * self.precisions[:coordinates] + 1e-3
-        relevance[:columns] += self.additive[:columns]
-        # Every column keeps a say, since tuning may have missed one.
-        stretch = (relevance / relevance.mean()).sqrt().add(0.05).sqrt()
-        return torch.cat([u.smooth * stretch, 10.0 * class_codes(u.labels)[:, None]], 1)
 
     def explicit_features(self, u: Coordinates) -> Tensor:
         """The features of the constant, linear and one-column terms."""
@@ -79,10 +66,6 @@ class RegressionKernel(Kernel):
         waves = u.waves(self.waves) * self.additive[:columns, None].sqrt()
         constant = (1 + self.linear).sqrt().expand(len(waves), 1)
         return torch.cat([constant, u.linear * self.linear.sqrt(), waves.flatten(1)], 1)
-
-    def gaussian(self, u: Coordinates) -> Tensor:
-        """The Gaussian's Gram matrix, with unit variance."""
-        return _gaussian(u, u, self.precisions)
 
     def stretched(self, factor: float) -> "RegressionKernel":
         """A copy with every lengthscale multiplied by ``factor``."""
@@ -97,13 +80,15 @@ class RegressionKernel(Kernel):
         return f"RegressionKernel({format_numbers(self.lengthscale)})"
 
 
-def rough_gram(gaussian: Tensor) -> Tensor:
-    """Gaussians of a half and a quarter of the lengthscale, in a mixture of unit variance."""
-    half = gaussian.square().square_()
-    return half.lerp_(half.square().square_(), 1 / 3)
+def isotropic(u: Coordinates, v: Coordinates) -> Tensor:
+    """exp(−‖x − x′‖² / d) on the d numeric columns, whose variance is spread over all degrees."""
+    columns = u.ranks.shape[1]
+    x, y = (w.smooth[:, :columns] * (2 / max(columns, 1)) ** 0.5 for w in (u, v))
+    return gaussian_gram(x, y)
 
 
-def _gaussian(u: Coordinates, v: Coordinates, precisions: Tensor) -> Tensor:
+def gaussian(u: Coordinates, v: Coordinates, precisions: Tensor) -> Tensor:
+    """exp(−Σ precision · (x − x′)²/2 − Σ precision · [labels differ])."""
     columns = u.smooth.shape[1]
     precisions = precisions.to(u.smooth)
     stretch = precisions[:columns].sqrt()

@@ -38,7 +38,7 @@ def class_means(x: Tensor, codes: Tensor, classes: int) -> Tensor:
 
 def ridge_factor(gram: Tensor, ridge: Tensor | float) -> Tensor:
     """The lower triangle L with LLᵀ = ``gram`` + λI. Overwrites ``gram``, and waits for no GPU."""
-    gram.diagonal().add_(ridge)
+    gram.diagonal(0, -2, -1).add_(ridge)
     return torch.linalg.cholesky_ex(gram)[0]
 
 

@@ -1,7 +1,8 @@
-"""In-sample regression residuals, for tests: deliberately undersmoothed, with their covariance.
+"""The tests' default regression: a linear smoother, with what is known of its residuals.
 
 Prediction balances bias against variance. A test must not: a bias that two regressions share
-looks like dependence, while their extra variance is known and can be accounted for.
+looks like dependence, while their extra variance is known and can be accounted for. So the
+smoother is undersmoothed.
 """
 
 import math
@@ -13,38 +14,57 @@ from torch import Tensor
 
 from circe_torch.embedding.design import Design
 from circe_torch.embedding.regression_kernel import RegressionKernel
-from circe_torch.embedding.tuning import likeliest_roughness, tune, tuning_rows
+from circe_torch.embedding.ridge import class_means, has_classes, ridge_factor
+from circe_torch.embedding.tuning import FLOAT32_SIGNAL, tune, tuning_rows
 from circe_torch.inputs import Variable, class_codes
+from circe_torch.kernels import FeatureMap, Gaussian
 from circe_torch.kernels.feature_map import factorise
 from circe_torch.precision import fastest_float
 from circe_torch.sampling import chunks, subsample
 
 RIDGE = 0.2
-"""A fifth of the ridge that would predict best."""
+"""λ: a fifth of the ridge that would predict best."""
 
-ROUGH_MARGIN = 5
-"""Where a fit is rough, much of the signal is finer still, so the term gets this much more."""
+TUNING_ROWS = (120, 40, 400)
+"""Tune on at least 120 rows and 40 for each column, up to 400. On fewer, tuning overlooks signal
+that is spread over many columns."""
+
+DENSE_ROWS = 640
+"""Up to here, inverting the whole Gram matrix is faster than factorising it to low rank."""
 
 MAX_CLASSES = 2000
 
 
 class Smoother(ABC):
-    """A linear map S from the outputs of the first ``fitting`` rows to predictions for all rows."""
+    """A linear map S from the outputs of the first ``fitting`` rows to predictions for all rows.
+
+    Attributes:
+        leverage: The diagonal of S, for the fitting rows.
+        variance: Each residual's variance when the noise has variance 1.
+        missed: The signal that the fitting rows' residuals are expected to hold, were it drawn
+            from the tuned kernel K: tr(QKQ) for Q = I − S, in units of the noise's variance.
+        freedom: The degrees of freedom tr S that K alone would take.
+    """
 
     fitting: int
-
     leverage: Tensor
-    """The diagonal of S, for the fitting rows."""
-
     variance: Tensor
-    """Each residual's variance when the noise has variance 1."""
-
-    support: Tensor
-    """From 0 to 1: how well the other fitting rows predict each row."""
+    missed: float = 0.0
+    freedom: float = 0.0
 
     @abstractmethod
     def residual(self, outputs: Tensor) -> Tensor:
         """(I − S) ``outputs``, for (n, p) outputs."""
+
+    def overlap(self) -> Tensor:
+        """Each residual's sum of squared correlations with the others, fitting or not as it is.
+
+        This is exact for a projection. Held-out rows share the errors of their predictions.
+        """
+        inside, outside = self.variance[: self.fitting], self.variance[self.fitting :]
+        own = inside / (1 - self.leverage).square().clamp_min(1e-6) - 1
+        held_out = len(outside) / self.fitting * (outside - 1) / outside.square()
+        return torch.cat([own.clamp(0, 1), held_out])
 
 
 class ClassSmoother(Smoother):
@@ -53,70 +73,89 @@ class ClassSmoother(Smoother):
     def __init__(self, given: Tensor, fitting: int) -> None:
         self.fitting, self.codes = fitting, class_codes(given)
         self.classes = int(self.codes.max()) + 1
-        counts = self.codes[:fitting].bincount(minlength=self.classes)[self.codes].to(given.dtype)
-        self.seen, self.share = counts > 0, 1 / counts.clamp_min(1)
-        self.leverage = self.share[:fitting]
-        self.variance = torch.cat([1 - self.leverage, 1 + self.share[fitting:]]).clamp_min(1e-6)
-        self.support = torch.cat([1 - self.leverage, self.seen[fitting:] / self.variance[fitting:]])
+        counts = self._count(self.codes[:fitting]).to(given.dtype)
+        self.seen, share = counts > 0, 1 / counts.clamp_min(1)
+        self.leverage = share[:fitting]
+        self.variance = torch.cat([1 - self.leverage, 1 + share[fitting:]]).clamp_min(1e-6)
 
     def residual(self, outputs: Tensor) -> Tensor:
-        sums = outputs.new_zeros(self.classes, outputs.shape[1])
-        sums.index_add_(0, self.codes[: self.fitting], outputs[: self.fitting])
-        return (outputs - sums[self.codes] * self.share[:, None]) * self.seen[:, None]
+        means = class_means(outputs[: self.fitting], self.codes[: self.fitting], self.classes)
+        return (outputs - means[self.codes]) * self.seen[:, None]
+
+    def overlap(self) -> Tensor:
+        overlap, rest = super().overlap(), slice(self.fitting, None)
+        others = self._count(self.codes[rest])[rest] - 1
+        overlap[rest] = others * (1 - 1 / self.variance[rest]).square()
+        return overlap
+
+    def _count(self, codes: Tensor) -> Tensor:
+        return codes.bincount(minlength=self.classes)[self.codes]
 
 
-class KernelSmoother(Smoother):
-    """Kernel ridge regression in the form S = ZZᵀ.
+class DenseSmoother(Smoother):
+    """Kernel ridge regression as written: Q = λ(K + λI)⁻¹, so that tr(QKQ) = λ(tr Q − tr Q²)."""
 
-    Attributes:
-        missed: The share of the residuals' variance that would be signal, were the signal as
-            rough as the kernel's tuning found. 0 for a smooth kernel.
-    """
-
-    def __init__(
-        self, kernel: RegressionKernel, given: Tensor, fitting: int, quick: bool = False
-    ) -> None:
+    def __init__(self, kernel: RegressionKernel, given: Tensor, fitting: int) -> None:
         self.fitting = fitting
-        gram = self._store_features(kernel, given, quick)
-        captured = gram.trace()
+        gram = kernel.gram(given, given if fitting == len(given) else given[:fitting])
+        if gram.diagonal().mean() < RIDGE * FLOAT32_SIGNAL:
+            gram = gram.to(fastest_float(given.device))
+        inverse = torch.cholesky_inverse(ridge_factor(gram[:fitting], RIDGE))
+        self.maker = torch.cat([RIDGE * inverse, -gram[fitting:] @ inverse]).to(given)
+        self.leverage, self.variance = 1 - self.maker.diagonal(), self.maker.square().sum(1)
+        self.missed = RIDGE * float(self.maker.trace() - self.variance[:fitting].sum())
+        self.variance[fitting:] += 1
+        self.freedom = self.leverage.sum().item()
+
+    def residual(self, outputs: Tensor) -> Tensor:
+        outputs = outputs - outputs[: self.fitting].mean(0)
+        residual = self.maker @ outputs[: self.fitting]
+        residual[self.fitting :] += outputs[self.fitting :]
+        return residual
+
+
+class LowRankSmoother(Smoother):
+    """The same on features F with FFᵀ ≈ K, as S = ZZᵀ. What F leaves of K counts as missed."""
+
+    def __init__(self, kernel: RegressionKernel, given: Tensor, fitting: int) -> None:
+        self.fitting = fitting
+        gram, rank, left_out = self._store_features(kernel, given)
         identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
-        cholesky = torch.linalg.cholesky(gram + RIDGE * identity)
-        root = torch.linalg.solve_triangular(cholesky.T, identity, upper=True)
+        root = torch.linalg.solve_triangular(ridge_factor(gram, RIDGE).T, identity, upper=True)
         inner = identity - RIDGE * root.T @ root  # ZᵀZ over the fitting rows
-        root, self.inner = root.to(self.factor), inner.to(self.factor)
+        self.missed = left_out + RIDGE * float(inner.trace() - inner.square().sum())
+        self.freedom = rank - RIDGE * root[:rank, :rank].square().sum().item()
+        root, inner = root.to(self.factor), inner.to(self.factor)
         norms, self.variance = given.new_empty(2, len(given))
         for chunk in self.chunks:
             self.factor[chunk] = block = self.factor[chunk] @ root
             norms[chunk] = block.square().sum(1)
-            self.variance[chunk] = 1 + (block @ self.inner).mul_(block).sum(1)
+            self.variance[chunk] = 1 + (block @ inner).mul_(block).sum(1)
         self.leverage = norms[:fitting]
-        self.support = torch.cat([1 - self.leverage, 1 / (1 + norms[fitting:])]).clamp_min(0)
         self.variance[:fitting] -= 2 * self.leverage
         self.variance.clamp_min_(1e-6)
-        self.missed = 0.0
-        if kernel.rough:
-            total = sum(kernel.diagonal(given[:fitting][chunk]).sum() for chunk in self.chunks)
-            shrunk = RIDGE * (inner.trace() - inner.square().sum())
-            signal = (total - captured + shrunk).clamp_min(0) / ROUGH_MARGIN
-            self.missed = (signal / (signal + self.variance[:fitting].sum())).item()
 
-    def _store_features(self, kernel: RegressionKernel, given: Tensor, quick: bool) -> Tensor:
-        """Keep the rows' low-rank features F as the factor, and return FᵀF of the fitting rows."""
-        budget = min(640, max(320, round(36 * self.fitting**0.25))) // (2 if quick else 1)
-        max_rank = budget + kernel.design.classes + len(kernel.design.numbers)
+    def _store_features(self, kernel: RegressionKernel, given: Tensor) -> tuple[Tensor, int, float]:
+        """Keep F as the factor. Returns FᵀF, how many features are K's, and tr(K − FFᵀ)."""
+        budget = min(640, max(320, round(36 * self.fitting**0.25)))
+        max_rank = budget + kernel.design.classes + kernel.design.columns
         basis, features = factorise(kernel, given, max_rank, 0.1 / self.fitting**0.5)
-        self.chunks = list(chunks(len(given), basis.rank))
-        # float32 halves the time and memory of large problems, if it rounds far below the noise.
-        large = len(given) * basis.rank >= 2**21
-        mild = len(given) * basis.rank >= 2**26 or kernel.diagonal(basis.pivots).median() < 1e4
-        stored = fastest_float(given.device) if large and mild else given.dtype
-        self.factor = given.new_empty(len(given), basis.rank, dtype=stored)
-        gram = given.new_zeros(basis.rank, basis.rank)
+        spare = _SpareFeatures(kernel.design, given, self.fitting)
+        rank = basis.rank + spare(given[:1]).shape[1]
+        self.chunks = list(chunks(len(given), rank))
+        mild = kernel.diagonal(basis.pivots).median() < 10 * FLOAT32_SIGNAL
+        huge = len(given) * rank >= 2**26  # memory then counts for more than the last digits
+        stored = fastest_float(given.device) if mild or huge else given.dtype
+        self.factor = given.new_empty(len(given), rank, dtype=stored)
+        gram, left_out = given.new_zeros(rank, rank), 0.0
         for chunk in self.chunks:
-            self.factor[chunk] = basis(given[chunk]) if features is None else features[chunk]
-            block = self.factor[: self.fitting][chunk].to(gram)
-            gram.addmm_(block.T, block)
-        return gram
+            block = basis(given[chunk]) if features is None else features[chunk]
+            self.factor[chunk] = torch.cat([block, spare(given[chunk])], 1)
+            fitted = self.factor[: self.fitting][chunk].to(gram)
+            gram.addmm_(fitted.T, fitted)
+            total = kernel.diagonal(given[: self.fitting][chunk]).sum()
+            left_out += float(total - block[: len(fitted)].square().sum())
+        return gram, basis.rank, max(left_out, 0.0)
 
     def residual(self, outputs: Tensor) -> Tensor:
         residual = outputs - outputs[: self.fitting].mean(0)
@@ -129,48 +168,56 @@ class KernelSmoother(Smoother):
             residual[chunk] -= self.factor[chunk] @ moments
         return residual
 
-    def correlation(self, rows: Tensor) -> Tensor:
-        """The correlations that fitting puts between the residuals of distinct fitting rows."""
-        block = self.factor[rows] * self.variance[rows, None].rsqrt().to(self.factor)
-        return ((block @ self.inner - 2 * block) @ block.T).fill_diagonal_(0)
+
+class _SpareFeatures:
+    """Smooth functions that are fitted whatever tuning found, on up to 3% of the rows' freedom.
+
+    Tuning sees a subsample, and drops effects too weak to show there. All the rows together would
+    reveal them, as false dependence.
+    """
+
+    def __init__(self, design: Design, given: Tensor, rows: int) -> None:
+        self.design, self.waves = design, min(16, min(rows // 100, 160) // max(design.columns, 1))
+        points = design(subsample(given, 1000)).smooth
+        kernel = Gaussian(max(points.shape[1], 1) ** 0.5)
+        rank = max(1, min(rows // 50, 160))
+        self.joint = FeatureMap.fit(kernel, self._points(points), max_rank=rank, tolerance=1e-3)
+
+    def __call__(self, given: Tensor) -> Tensor:
+        u = self.design(given)
+        return torch.cat([u.waves(self.waves).flatten(1), self.joint(self._points(u.smooth))], 1)
+
+    @staticmethod
+    def _points(smooth: Tensor) -> Tensor:
+        return smooth if smooth.shape[1] else smooth.new_zeros(len(smooth), 1)
 
 
-def tune_for_test(given: Variable, outputs: Tensor, quick: bool = False) -> RegressionKernel:
-    """Tune the kernel of a test's regression."""
+def tune_smoother(given: Variable, outputs: Tensor, quick: bool = False) -> RegressionKernel | None:
+    """The kernel for regressing (n, p) ``outputs`` on ``given``, or None for class means."""
+    if has_classes(given):
+        return None
     design = Design.fit(given)
     if design.classes > MAX_CLASSES:
         raise ValueError(
             f"given mixes several columns with {design.classes} distinct labels, over the limit "
             f"of {MAX_CLASSES}"
         )
-    rows = tuning_rows(len(given))
-    kernel = _with_reserve(tune(design, given.values, outputs, rows, quick), len(given))
-    if quick and kernel.smooth < 0.01:
-        return kernel
-    # Roughness shows between near neighbours, which a small subsample lacks.
-    sample = (subsample(x, min(2 * rows, 1500)) for x in (given.values, outputs))
-    return replace(kernel, rough=ROUGH_MARGIN * likeliest_roughness(kernel, *sample))
-
-
-def _with_reserve(kernel: RegressionKernel, rows: int) -> RegressionKernel:
-    """Give every term a least weight.
-
-    Tuning sees a subsample, and drops effects too weak to show there. All the rows together would
-    reveal them, as false dependence. With these floors the fit takes up more as the rows grow.
-    """
-    columns = len(kernel.design.numbers)
-    floor = min(0.03, 2e-5 * rows)
-    floors = torch.ones_like(kernel.additive)
-    if 8 * kernel.design.classes > rows:  # integers that seldom recur are probably just numbers
-        floors[columns:][torch.isin(kernel.design.labels, kernel.design.numbers)] = floor
-    floors[:columns] = floor / max(1, columns / 4)
-    additive = kernel.additive.maximum(floors)
+    base, each, most = TUNING_ROWS
+    rows = tuning_rows(len(given), min(base + each * given.schema.width, most // (1 + quick)))
+    kernel, columns = tune(design, given.values, outputs, rows), max(design.columns, 1)
+    # Lines and labels are cheap to fit in full, unless the labels are integers that seldom recur.
+    additive, sparse = kernel.additive.clone(), 8 * design.classes > len(given)
+    floors = ~torch.isin(design.labels, design.numbers) | (not sparse)
+    additive[design.columns :].clamp_(min=floors.to(additive))
     # Beyond this many, the waves of even the roughest column are too faint to be fitted.
-    visible = math.sqrt(2 * rows * max(additive[:columns].tolist(), default=0) / RIDGE)
-    return replace(
-        kernel,
-        waves=max(2, min(round(visible), rows // 3, 256, 512 // max(columns, 1))),
-        linear=kernel.linear.clamp_min(1 / max(columns, 1)),
-        additive=additive,
-        reserve=floor,
-    )
+    visible = math.sqrt(2 * len(given) * max([0, *additive[: design.columns].tolist()]) / RIDGE)
+    waves = max(kernel.waves, min(round(visible), len(given) // 3, 256, 512 // columns))
+    linear = kernel.linear.clamp_min(1 / columns)
+    return replace(kernel, waves=waves, linear=linear, additive=additive)
+
+
+def make_smoother(kernel: RegressionKernel | None, given: Tensor, fitting: int) -> Smoother:
+    """The smoother of a kernel from `tune_smoother`, on the first ``fitting`` rows of ``given``."""
+    if kernel is None:
+        return ClassSmoother(given, fitting)
+    return (DenseSmoother if len(given) <= DENSE_ROWS else LowRankSmoother)(kernel, given, fitting)

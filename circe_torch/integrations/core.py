@@ -1,11 +1,8 @@
 """What the adapters share: many queries about one data set, each regression fitted once."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from circe_torch.inputs import Data, read_variables
 from circe_torch.testing import IndependenceResult, RegressionCache, kci
@@ -34,18 +31,6 @@ class Queries:
         with self.cache.active():
             asked = {"given": conditions} if conditions.schema.width else {}
             result = self.method(*pair, **asked, **self.options)
-        return replace(result, p_value=_beyond_the_draws(result))
-
-
-def _beyond_the_draws(result: IndependenceResult) -> float:
-    """Continue the null distribution's exponential tail past its largest draw.
-
-    The host keeps its level to itself. At a level below 1 / draws it would drop every edge.
-    """
-    if result.null_draws is None or len(result.null_draws) < 100:
-        return result.p_value
-    tail = np.sort(result.null_draws)[-len(result.null_draws) // 20 :]
-    excess, scale = result.statistic - tail[-1], (tail - tail[0]).mean()
-    if excess <= 0 or scale <= 0:
-        return result.p_value
-    return max(result.p_value * math.exp(-excess / scale), 1e-300)
+        # Hosts take a large p-value for independence, which an inconclusive test has not shown.
+        # They also keep their level to themselves, and it may lie below 1 / draws.
+        return replace(result, p_value=result.settings.get("tail_p_value", result.p_value))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from circe_torch.state.records import RECORDS
@@ -31,6 +32,15 @@ def _schema(
     return RECORDS["schema"](name, tuple(fields))
 
 
+def _regression_kernel(
+    design: Any, precisions: Tensor, reserve: float, rough: float = 0.0, **same: Any
+) -> Any:
+    """Steps were no coordinates of the Gaussian. Stored kernels had no reserve or rough term."""
+    numbers, labels = precisions.tensor_split([len(precisions) - len(design.labels)])
+    precisions = torch.cat([numbers, torch.zeros_like(design.steps), labels])
+    return RECORDS["regression_kernel"](design=design, precisions=precisions, **same)
+
+
 def _renamed(record: str, **names: str) -> Callable[..., Any]:
     """The upgrade to today's ``record``, in which some fields have new ``names``."""
     return lambda **old: RECORDS[record](**{names.get(key, key): old[key] for key in old})
@@ -48,6 +58,7 @@ UPGRADES: dict[str, Callable[..., Any]] = {
     ),
     "Terms": _terms,
     "Table": _renamed("interpolation"),
+    "RegressionKernel": _regression_kernel,
     "Lane": _renamed("stratum"),
     "Ledger": _renamed("wealth_process"),
     "Stream": _renamed("stream", lanes="strata", ledger="process"),

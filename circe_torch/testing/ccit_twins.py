@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from circe_torch.embedding.ridge import has_classes
-from circe_torch.embedding.smoother import ClassSmoother, KernelSmoother, Smoother, tune_for_test
+from circe_torch.embedding.smoother import make_smoother, tune_smoother
 from circe_torch.embedding.tuning import leading_components
 from circe_torch.inputs import Encoder, Variable, class_codes, standardise
 
@@ -42,7 +41,7 @@ class _Regressed(NamedTuple):
         """Subtract what ``given`` predicts, or the features would help as a proxy for it."""
         numbers, labels = _encode(variable)
         values = torch.cat([numbers, standardise(labels)], 1)
-        smoother = _smoother(values, given)
+        smoother = make_smoother(tune_smoother(given, values, quick=True), given.values, len(given))
         in_sample = smoother.residual(values)
         residual = in_sample / (1 - smoother.leverage[:, None]).clamp_min(1e-6)  # leave-one-out
         # A leave-one-out prediction would jump with the row's own value, and neighbours matched
@@ -101,12 +100,6 @@ class Rows:
 
 def _array(values: Tensor) -> np.ndarray:
     return values.cpu().numpy()
-
-
-def _smoother(values: Tensor, given: Variable) -> Smoother:
-    if has_classes(given):
-        return ClassSmoother(given.values, len(given))
-    return KernelSmoother(tune_for_test(given, values, quick=True), given.values, len(given))
 
 
 def _encode(variable: Variable) -> tuple[Tensor, Tensor]:

@@ -11,21 +11,17 @@ from circe_torch.inputs import Data, Variable
 from circe_torch.precision import full_precision
 from circe_torch.sampling import subsample
 from circe_torch.testing.cache import cached
-from circe_torch.testing.default_side import default_side, label_features
-from circe_torch.testing.layout import Layout, make_layout
-from circe_torch.testing.nulls import Outcome, p_value_of, random_signs
-from circe_torch.testing.question import Question
-from circe_torch.testing.regression import Regression
+from circe_torch.testing.kernel.arguments import Inputs
+from circe_torch.testing.kernel.bias import bias_of, variance_shortfall
+from circe_torch.testing.kernel.factors import Factor
+from circe_torch.testing.kernel.null import Outcome, random_signs
+from circe_torch.testing.kernel.pipeline import report
+from circe_torch.testing.kernel.regression import Regression
+from circe_torch.testing.kernel.residuals import default_factors, encode
+from circe_torch.testing.kernel.split import Sample, Split, split_rows
+from circe_torch.testing.kernel.statistic import BlockSums, Term
+from circe_torch.testing.kernel.weights import constant_weight
 from circe_torch.testing.result import IndependenceResult
-from circe_torch.testing.sides import Sample, View
-from circe_torch.testing.statistic import (
-    BlockSums,
-    Term,
-    shared_bias,
-    shared_noise,
-    variance_shortfall,
-)
-from circe_torch.testing.weights import constant_weight
 
 Weights = Literal["fixed", "estimated"]
 
@@ -54,7 +50,7 @@ def gcm(
         >>> gcm(c.sin() + e, c**2 + f + e, given=c).rejected
         True
     """
-    return _run("GCM", Question.read(features, nuisance, given, groups, alpha, seed, draws), None)
+    return _run("GCM", Inputs.read(features, nuisance, given, groups, alpha, seed, draws), None)
 
 
 def weighted_gcm(
@@ -81,73 +77,78 @@ def weighted_gcm(
     """
     if weights not in ("fixed", "estimated"):
         raise ValueError(f'weights must be "fixed" or "estimated", got {weights!r}')
-    question = Question.read(features, nuisance, given, groups, alpha, seed, draws)
-    return _run("Weighted GCM", question, weights)
+    inputs = Inputs.read(features, nuisance, given, groups, alpha, seed, draws)
+    return _run("Weighted GCM", inputs, weights)
 
 
 @full_precision()
-def _run(method: str, question: Question, weights: Weights | None) -> IndependenceResult:
-    question = question.without_constant_columns()
-    given, like = question.given, question.features.values
-    layout = split = make_layout(like, question.groups, question.seed)
+def _run(method: str, inputs: Inputs, weights: Weights | None) -> IndependenceResult:
+    inputs, settings = inputs.without_constant_columns(), {"weights": weights or "constant"}
+    given, like = inputs.given, inputs.features.values
+    whole = split = split_rows(like, inputs.groups, inputs.seed)
     if weights == "estimated":
         # One regression for all would tie the tested rows to those that choose the weights.
-        split = make_layout(like, question.groups, question.seed, test_share=TESTED_SHARE)
-        layout = replace(layout, parts=[split.parts[0], split.tested])
-    sides = [
-        cached(default_side, Sample.gather(variable, given, layout, None), True)
-        for variable in (question.features, question.nuisance)
-    ]
-    if not all(side.views for side in sides):
-        return question.answer(method, layout, sides, [], None)
-    term = Term(sides[0].views[0], sides[1].views[0], constant_weight(given))
-    widening = 1 + shared_noise(term, layout) / term.diagonal().sum().clamp_min(1e-30).item()
-    widening += shared_bias(term.a, term.b, layout)
+        split = split_rows(like, inputs.groups, inputs.seed, test_share=TESTED_SHARE)
+        whole = replace(whole, parts=[split.parts[0], split.tested])
+    samples = [Sample.of(x, given, whole) for x in (inputs.features, inputs.nuisance)]
+    samples[0].require_fitting_rows()
+    a, b = (cached(default_factors, sample, None, True) for sample in samples)
+    if not a.factors or not b.factors:
+        return report(method, inputs, split, (a, b), [], None, settings)
+    term = Term(a.factors[0], b.factors[0], constant_weight(given))
     weight = term.weight.features
-    if weights == "fixed":
-        weight = _fixed_weights(given)
-    elif weights == "estimated":
-        layout = split
-        weight = _estimated_weights(term, given, layout)
-    term = Term(*(view.at(layout.tested) for view in (term.a, term.b, term.weight)))
-    weight = weight[layout.tested]
-    outcome, best = _largest_covariance(term, weight, layout, widening, question)
-    term = replace(term, weight=View.of(weights or "constant", weight[:, best, None]))
-    mean = (BlockSums(layout).pair_sums(term) * layout.pairs).sum() / layout.pair_count
-    outcome = replace(outcome, means=mean[None])
-    return question.answer(method, layout, sides, [term], outcome, weights=weights or "constant")
+    if weights is not None:
+        weight = _fixed_weights(given) if weights == "fixed" else _estimated(term, given, split)
+    rows = split.tested
+    term, weight = Term(term.a.at(rows), term.b.at(rows), term.weight.at(rows)), weight[rows]
+    biased, chance, best = _largest_covariance(term, weight, split, inputs)
+    term = replace(term, weight=Factor.of(settings["weights"], weight[:, best, None]))
+    mean = (BlockSums(split).pair_sums(term) * split.pairs).sum() / split.pair_count
+    outcome = Outcome.of(biased, chance, mean[None])
+    return report(method, inputs, split, (a, b), [term], outcome, settings)
 
 
 def _largest_covariance(
-    term: Term, weight: Tensor, layout: Layout, widening: float, question: Question
-) -> tuple[Outcome, int]:
-    """The outcome, and the column of ``weight`` that showed the most."""
-    a, b, summer = term.a.features, term.b.features, BlockSums(layout)
-    signs = random_signs(question.draws, len(layout.pairs), question.seed, a)
+    term: Term, weight: Tensor, split: Split, inputs: Inputs
+) -> tuple[Tensor, Tensor, int]:
+    """The largest score and its draws, with and without missed signal, and its weight's column.
+
+    Missed signal adds at most n √(E δ_A² E δ_B² E w²) to a sum of products, and each draw has that.
+    """
+    a, b, summer = term.a.features, term.b.features, BlockSums(split)
+    signs = random_signs(inputs.draws, len(split.pairs), inputs.seed, a)
+    shortfall = variance_shortfall(term.a, term.b)
+    widening = bias_of(term, split).widening / max(1, shortfall)
+    missed = term.a.missed * term.b.missed * len(a) ** 2
     # Products of two rare indicators look steadier than they are, pair by pair.
-    expected = term.diagonal().sum() * variance_shortfall(term.a, term.b)
-    floors = [x.square().sum(0) / x.square().sum() for x in (a, b)]
-    others = expected * floors[1].kron(weight.square().mean(0))
-    observed, resampled = weight.new_zeros(weight.shape[1]), signs.new_zeros(len(signs))
-    step = max(1, 2**12 // len(others))
-    for columns, shares in zip(a.split(step, 1), floors[0].split(step), strict=True):
-        moments = summer.moments(columns, b, weight)
+    floor = (
+        shortfall * term.diagonal().sum() / (a.square().mean(0).sum() * b.square().mean(0).sum())
+    )
+    others = b.square().mean(0).kron(weight.square().mean(0))
+    observed = weight.new_zeros(weight.shape[1])
+    biased, chance = signs.new_zeros(2, len(signs))
+    for columns in a.split(max(1, 2**12 // len(others)), 1):
+        moments, sizes = summer.moments(columns, b, weight), columns.square().mean(0).kron(others)
         variances = moments.square().sum(0).clamp_min(1e-30)
-        widened = widening * variances.maximum(shares.kron(others))
+        widened = widening * variances.maximum(floor * sizes)
         scores = moments.sum(0).abs() / widened.sqrt()
         observed = observed.maximum(scores.view(-1, weight.shape[1]).amax(0))
-        for piece in (moments / variances.sqrt()).split(2**12, 1):
-            resampled = resampled.maximum((signs @ piece).abs_().amax(1))
-    statistic, best = observed.max(0)
-    outcome = Outcome(p_value_of(statistic, resampled), statistic.item(), resampled, observed)
-    return outcome, int(best)
+        pieces = (moments / variances.sqrt()).split(2**12, 1)
+        for piece, shift in zip(
+            pieces, (missed * sizes / widened).sqrt().split(2**12), strict=True
+        ):
+            draws = signs @ piece
+            chance = chance.maximum(draws.abs().amax(1))
+            biased = biased.maximum(draws.add_(shift).abs_().amax(1))
+    statistic, best = observed.max(0, keepdim=True)
+    return torch.cat([statistic, biased]), torch.cat([statistic, chance]), int(best)
 
 
 def _fixed_weights(given: Variable) -> Tensor:
     weights = [constant_weight(given).features]
     for column, values in enumerate(given.values.T):
         if column in given.schema.labels:
-            weights.append(label_features(values, max_width=32).clamp_min(0).sign() * 2 - 1)
+            weights.append((encode(given, "label", [column], 32) > 0).to(values.dtype) * 2 - 1)
         else:
             ordered = subsample(values, 2048).sort().values
             cuts = ordered[torch.arange(1, QUANTILES + 1) * len(ordered) // (QUANTILES + 1)]
@@ -155,15 +156,13 @@ def _fixed_weights(given: Variable) -> Tensor:
     return torch.cat(weights, 1)
 
 
-def _estimated_weights(term: Term, given: Variable, layout: Layout) -> Tensor:
+def _estimated(term: Term, given: Variable, split: Split) -> Tensor:
     """The sign of a regression of the leading products, fitted on the rows that are not tested."""
-    a, b = (_leading_scores(view.features) for view in (term.a, term.b))
+    a, b = (_leading_scores(factor.features) for factor in (term.a, term.b))
     products = (a[:, :, None] * b[:, None, :]).flatten(1)
-    sample = Sample.gather(replace(given, values=products), given, layout, None)
-    sample.require_fitting_rows()
-    regression = Regression(sample, products)
+    residual = Regression(Sample.of(given, given, split), products).residual(products)
     # A class that the regression never saw has no residual, so its prediction is the row itself.
-    return (products - regression.residual(products)).sign() * (regression.support > 0)
+    return (products - residual).sign() * (residual != 0)
 
 
 def _leading_scores(features: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
 """SplitKCI, KCI and HSIC."""
 
+from dataclasses import replace
+
 from circe_torch.embedding import ConditionalMeanEmbedding
 from circe_torch.inputs import Data
-from circe_torch.testing.embedded_side import Embeddings
-from circe_torch.testing.protocol import Null, Protocol, Share, Weight
-from circe_torch.testing.question import Question
+from circe_torch.testing.kernel.arguments import Embeddings, Inputs, Null, Options, Share, Weight
+from circe_torch.testing.kernel.pipeline import run
 from circe_torch.testing.result import IndependenceResult
 
 
@@ -20,8 +21,8 @@ def split_kci(
     null: Null = "wild_bootstrap",
     test_share: Share = None,
     weight_kernel: Weight = None,
-    feature_embedding: Embeddings | None = None,
-    nuisance_embedding: Embeddings | None = None,
+    feature_embedding: Embeddings = None,
+    nuisance_embedding: Embeddings = None,
     extra_features: tuple[Data, Data] | None = None,
     extra_nuisance: tuple[Data, Data] | None = None,
 ) -> IndependenceResult:
@@ -30,7 +31,9 @@ def split_kci(
     The statistic is the mean over pairs of rows of R_A ∘ K_C ∘ R_B: the inner products of the two
     variables' residuals, weighted by how alike ``given`` is. The two residuals in a pair come
     from regressions on disjoint halves of the rows, so their sampling errors cannot add up to a
-    false signal (Pogodin et al., arXiv 2402.13196).
+    false signal (Pogodin et al., arXiv 2402.13196). The null distribution allows for signal that
+    both regressions may have missed; if that alone could explain the statistic, the result is
+    ``inconclusive``.
 
     Args:
         features: (n, ...) what the model computes.
@@ -45,11 +48,12 @@ def split_kci(
             ``"gamma"`` or ``"hoeffding"``.
         test_share: By default every row is tested, by cross-fitting. A share holds that many
             rows out of the regressions and tests only them, as the paper does, and ``"auto"``
-            finds the share by the paper's rule. Class means need no such split, and get none.
+            finds the share by the paper's rule.
         weight_kernel: K_C. By default several scales are combined; ``"tuned"`` picks the most
             powerful one on rows that are not tested.
-        feature_embedding: A `ConditionalMeanEmbedding` whose settings (kernels, ridge, regressor
-            or sampler) replace the defaults for ``features``, or a pair, one for each half.
+        feature_embedding: A `ConditionalMeanEmbedding` whose kernel, or whose regression
+            (``given_kernel``, ``ridge``, ``regressor`` or ``sampler``), replaces the default one
+            for ``features``; or a pair, one for each half. Only its settings are used.
         nuisance_embedding: The same for ``nuisance``.
         extra_features: More ``(features, given)`` rows for the regressions, dealt to the halves
             in turn.
@@ -64,9 +68,10 @@ def split_kci(
         True
     """
     embeddings, extras = (feature_embedding, nuisance_embedding), (extra_features, extra_nuisance)
-    protocol = Protocol(True, null, test_share, weight_kernel, embeddings, extras)
-    question = Question.read(features, nuisance, given, groups, alpha, seed, draws)
-    return protocol.run("SplitKCI", question)
+    options = Options(True, null, test_share, weight_kernel, embeddings, extras)
+    options.check_draws(draws)
+    inputs = Inputs.read(features, nuisance, given, groups, alpha, seed, draws)
+    return run("SplitKCI", inputs, options)
 
 
 def kci(
@@ -100,8 +105,9 @@ def kci(
         True
     """
     embeddings, extras = (feature_embedding, nuisance_embedding), (extra_features, extra_nuisance)
-    protocol = Protocol(False, null, test_share, weight_kernel, embeddings, extras)
-    return protocol.run("KCI", Question.read(features, nuisance, given, groups, alpha, seed, draws))
+    options = Options(False, null, test_share, weight_kernel, embeddings, extras)
+    options.check_draws(draws)
+    return run("KCI", Inputs.read(features, nuisance, given, groups, alpha, seed, draws), options)
 
 
 def hsic(
@@ -123,5 +129,5 @@ def hsic(
         >>> hsic(range(25), range(25), draws=100).p_value == 1 / 101
         True
     """
-    question = Question.read(features, nuisance, None, groups, alpha, seed, draws)
-    return Protocol(False, null).run("HSIC", question)
+    result = kci(features, nuisance, groups=groups, alpha=alpha, seed=seed, draws=draws, null=null)
+    return replace(result, method="HSIC")

@@ -1,36 +1,39 @@
 """The figure of a test's result."""
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from circe_torch.testing.result import IndependenceResult, Profile
+from circe_torch.testing.kernel.effects import Profile
 
 _NULL, _OBSERVED = "#9db4c9", "#c2410c"
 
 
-def plot_result(result: IndependenceResult) -> Figure:
+def plot_result(
+    title: str, statistic: float, draws: np.ndarray | None, profile: Profile | None
+) -> Figure:
     """The null distribution and, if the result has one, the profile along ``given``."""
-    panels = 1 if result.profile is None else 2
+    panels = 1 if profile is None else 2
     figure = Figure(figsize=(4.8 * panels, 3.3), layout="constrained")
     axes = figure.subplots(1, panels, squeeze=False)[0]
-    _plot_null(axes[0], result)
-    if result.profile is not None:
-        _plot_profile(axes[1], result.profile)
+    _plot_null(axes[0], title, statistic, draws)
+    if profile is not None:
+        _plot_profile(axes[1], profile)
     for panel in axes:
         panel.spines[["top", "right"]].set_visible(False)
     return figure
 
 
-def _plot_null(axes: Axes, result: IndependenceResult) -> None:
-    position, label = result.statistic, "observed"
-    if result.null_draws is not None:
-        axes.hist(result.null_draws, bins=40, color=_NULL, label="if independent")
-        low, high = result.null_draws.min(), result.null_draws.max()
+def _plot_null(axes: Axes, title: str, statistic: float, draws: np.ndarray | None) -> None:
+    position, label = statistic, "observed"
+    if draws is not None:
+        axes.hist(draws, bins=40, color=_NULL, label="if independent")
+        low, high = draws.min(), draws.max()
         edge = high + (high - low)
         if position > edge > high:  # drawn to scale, it would squeeze the histogram to a line
             position, label = edge, f"observed: {position:.3g}, off the scale"
     axes.axvline(position, color=_OBSERVED, ymax=0.74, linewidth=2, label=label)
-    axes.set(xlabel="statistic", yticks=[], title=f"{result.method}: p = {result.p_value:.3g}")
+    axes.set(xlabel="statistic", yticks=[], title=title)
     axes.margins(y=0.35)
     axes.legend(frameon=False, loc="upper center")
 

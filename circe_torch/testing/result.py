@@ -7,26 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from circe_torch.inputs import Schema
+from circe_torch.testing.kernel.effects import Profile
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-@dataclass(frozen=True)
-class Profile:
-    """The effect size within stretches, or classes, of one column of ``given``.
-
-    Attributes:
-        column: The column's name.
-        positions: Each stretch's median, or each class's label.
-        effect_sizes: The effect size among the rows there.
-        errors: Its standard deviation if there were no dependence.
-    """
-
-    column: str
-    positions: list[float] | list[str]
-    effect_sizes: list[float]
-    errors: list[float]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -50,6 +34,7 @@ class IndependenceResult:
         profile: Where along ``given`` the dependence sits.
         inconclusive: The evidence is beyond chance, but within what the regressions' error could
             explain. ``rejected`` is then false, and this is no sign of independence.
+        chance_p_value: For the kernel tests, the p-value if the regressions had missed nothing.
     """
 
     method: str
@@ -65,6 +50,7 @@ class IndependenceResult:
     null_draws: np.ndarray | None = None
     profile: Profile | None = None
     inconclusive: bool = False
+    chance_p_value: float | None = None
 
     @property
     def rejected(self) -> bool:
@@ -114,7 +100,8 @@ class IndependenceResult:
         """Draw the null distribution, and where along ``given`` the dependence sits."""
         from circe_torch.testing.plots import plot_result
 
-        return plot_result(self)
+        title = f"{self.method}: p = {self.p_value:.3g}"
+        return plot_result(title, self.statistic, self.null_draws, self.profile)
 
     def _words(self) -> tuple[str, str, str]:
         names = {"features": "features", "nuisance": "nuisance"} | self.names
@@ -129,7 +116,7 @@ class IndependenceResult:
             lines["Read as"] = "; ".join(f"{role}: {kind}" for role, kind in self.columns.items())
         if self.regression_quality:
             qualities = self.regression_quality.items()
-            lines["Regressions"] = "; ".join(f"{role}: R² = {r2:z.2f}" for role, r2 in qualities)
+            lines["Regressions"] = "; ".join(f"{role}: R^2 = {r2:z.2f}" for role, r2 in qualities)
         tested = self.settings.get("rows_tested", self.n)
         rest = f", {tested:,} of them tested and the rest regressed on" if tested != self.n else ""
         body = (

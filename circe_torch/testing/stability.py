@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from circe_torch.embedding.ridge import has_classes
-from circe_torch.inputs import Data, read_variables
+from circe_torch.inputs import Data
 from circe_torch.testing.cache import RegressionCache
+from circe_torch.testing.kernel.pipeline import progress
 from circe_torch.testing.kernel_tests import split_kci
-from circe_torch.testing.question import progress
 from circe_torch.testing.result import IndependenceResult
 
 
@@ -53,7 +52,7 @@ def sensitivity(
     test_shares: Sequence[float] = (0.7, 0.5),
     **arguments: Any,
 ) -> Sensitivity:
-    """Rerun a test over seeds and, if it regresses on numbers, over the size of its regressions.
+    """Rerun a test over seeds and, if it regresses, over the size of its regressions.
 
     Args:
         features: (n, ...) what the model computes.
@@ -72,8 +71,7 @@ def sensitivity(
         raise ValueError(f"seeds must be at least 1, got {seeds}")
     first_seed = arguments.pop("seed", 0)
     variations: dict[str, dict[str, float]] = {"as asked": {}}
-    has_share = "test_share" in inspect.signature(method).parameters
-    if has_share and not has_classes(read_variables(features, nuisance, arguments.get("given"))[2]):
+    if "test_share" in inspect.signature(method).parameters and arguments.get("given") is not None:
         variations |= {
             f"regressions on {1 - s:.0%} of the rows": {"test_share": s} for s in test_shares
         }

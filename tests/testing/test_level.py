@@ -1,10 +1,10 @@
 """Seeded checks that true hypotheses are rejected about as often as alpha says."""
 
-from functools import partial
+import itertools
 
 import numpy as np
 import pytest
-from circe_torch.experiments.studies.problems import draw
+from circe_torch.experiments.studies.problems import HARD_PROBLEMS, RANDOM_PROBLEMS, draw
 
 from circe_torch.testing import RegressionCache, gcm, hsic, kci, split_kci, weighted_gcm
 
@@ -39,27 +39,19 @@ def several_rows_a_person(rng):
     return c + e + 0.3 * rng.normal(size=300), c + f, {"given": c, "groups": people}
 
 
-@pytest.mark.parametrize(
-    "problem",
-    [
-        smooth,
-        labels_and_a_number,
-        binary_features,
-        small_classes,
-        rare_events,
-        several_rows_a_person,
-    ],
-)
-def test_p_values_are_about_uniform(problem):
+def test_p_values_are_about_uniform():
+    problems = smooth, labels_and_a_number, binary_features, small_classes, several_rows_a_person
     runs, p_values = (split_kci, kci, gcm, weighted_gcm), []
-    for seed in range(40):
+    for problem, seed in itertools.product([*problems, rare_events], range(70)):
         a, b, arguments = problem(np.random.default_rng(seed))
         with RegressionCache().active():
             p_values.append([run(a, b, **arguments, seed=seed, draws=199).p_value for run in runs])
-    # A valid test exceeds 6 rejections in 40 three times in a thousand.
-    assert (np.array(p_values) <= 0.05).sum(0).max() <= 6
-    assert np.mean(p_values, 0).min() > 0.35
-    assert np.mean(p_values, 0).max() < (0.8 if problem is rare_events else 0.68)
+    p_values = np.reshape(p_values, (6, 70, len(runs)))
+    # Of 420, a valid test rejects more than 31 once in 80 times, and a doubled rate 19 times in 20.
+    assert (p_values <= 0.05).sum((0, 1)).max() <= 31
+    assert (p_values <= 0.2).mean((0, 1)).max() <= 0.25
+    assert (p_values <= 0.05).sum(1).max() <= 10
+    assert 0.38 < p_values[:5].mean(1).min() < p_values[:5].mean(1).max() < 0.68
 
 
 @pytest.mark.parametrize("null", ["permutation", "wild_bootstrap"])
@@ -69,27 +61,20 @@ def test_coin_flips_give_no_excess_of_small_p_values(null):
     assert 0.01 <= (p_values <= 0.05).mean() <= 0.08
 
 
-def precise_maximum(seed):
-    rng = np.random.default_rng(seed)
-    c = rng.normal(size=(400, 4))
-    return *(1.5 * c.max(1) + 0.2 * rng.normal(size=(2, 400))), c
-
-
-@pytest.mark.parametrize(
-    "problem",
-    [
-        precise_maximum,
-        partial(draw, "xor", 400, False),
-        partial(draw, "noisy-quadrants", 400, False),
-    ],
-    ids=["maximum", "xor", "noisy-quadrants"],
-)
-def test_a_clear_kink_or_edge_that_both_sides_share_is_not_dependence(problem):
-    p_values = []
-    for a, b, c in map(problem, range(15)):
+def test_signal_that_the_regressions_miss_is_inconclusive_and_not_dependence():
+    results = []
+    for name, seed in itertools.product([*HARD_PROBLEMS, *RANDOM_PROBLEMS], range(6)):
+        a, b, c = draw(name, 400, False, seed)
         with RegressionCache().active():
-            p_values.append([run(a, b, given=c, draws=199).p_value for run in (split_kci, kci)])
-    assert (np.array(p_values) <= 0.05).sum(0).max() <= 4
+            results += [run(a, b, given=c, draws=199) for run in (split_kci, kci)]
+    rejected, inconclusive = np.mean([(r.rejected, r.inconclusive) for r in results], 0)
+    assert rejected < 0.1 < inconclusive
+
+
+@pytest.mark.parametrize("name", HARD_PROBLEMS)
+def test_strong_dependence_is_found_beside_an_intricate_function(name):
+    a, b, c = draw(name, 400, True)
+    assert split_kci(a, b, given=c).rejected
 
 
 def two_sparse_labels(rng):
@@ -120,3 +105,12 @@ def many_classes(rng):
 def test_classes_of_a_few_rows_raise_no_alarm(problem, run, options):
     samples = (problem(np.random.default_rng(seed)) for seed in range(12))
     assert sum(run(*pair, given=c, draws=199, **options).rejected for pair, c in samples) <= 3
+
+
+@pytest.mark.parametrize("options", [{"test_share": 0.6}, {"weight_kernel": "tuned"}])
+def test_rows_are_held_out_of_class_means_too(options, normal):
+    classes, (e, f) = np.arange(600) % 20, normal(2, 600)
+    means = 3 * normal(20)[classes]
+    result = split_kci(means + e, means + f + 0.6 * e, given=classes, **options)
+    assert result.rejected
+    assert result.settings["rows_tested"] == 600 * options.get("test_share", 0.5)

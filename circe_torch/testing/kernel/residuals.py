@@ -1,0 +1,222 @@
+"""From a variable to its residual factors: features of it, less what ``given`` predicts."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from circe_torch.embedding import ConditionalMeanEmbedding
+from circe_torch.embedding.ridge import ridge_factor
+from circe_torch.inputs import Encoder, Kind, Variable, centre_and_scale, tame
+from circe_torch.kernels import Kernel, fit_kernel
+from circe_torch.kernels.grams import gaussian_gram
+from circe_torch.kernels.scales import median_positive
+from circe_torch.kernels.spectrum import principal_axes
+from circe_torch.sampling import chunks, subsample
+from circe_torch.testing.kernel.arguments import require_sight
+from circe_torch.testing.kernel.factors import Residuals
+from circe_torch.testing.kernel.regression import Regression, UserRegression
+from circe_torch.testing.kernel.split import Sample
+
+NONLINEAR_PRIOR, CODES_PRIOR = 0.25, 0.4
+"""Shares of the level beside the linear factor's 1: most dependence shows as correlation."""
+
+CLIP = 4.5
+"""Residuals are clipped at this many robust standard deviations."""
+
+SOFTNESS = 0.3
+"""Whitening adds this share of the mean variance to each, so as not to blow up faint axes."""
+
+SMALL_SQUARE = 0.05
+"""Added before a logarithm, so that residuals near zero do not count as outliers."""
+
+AXES_ROWS, WIDE_AXES, NONLINEAR_WIDTH, MAX_CODE_COLUMNS = 10_000, 48, 12, 8
+
+
+@dataclass(frozen=True)
+class Regressed:
+    """One variable after its regressions.
+
+    Attributes:
+        factors: On all the test's rows; none if ``given`` leaves nothing of the variable.
+        quality: The first regression's held-out R².
+        settings: What to report of it.
+        bound: The kernel's largest value.
+    """
+
+    factors: list[Residuals]
+    quality: float | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    bound: float = float("inf")
+
+
+def regress_out(
+    sample: Sample,
+    embeddings: list[ConditionalMeanEmbedding],
+    own_rows: bool = True,
+    one_kernel: bool = False,
+) -> Regressed:
+    """The variable's factors. The user's ``embeddings``, one a part, replace only what they set."""
+    if sample.variable.is_constant:
+        return Regressed([], bound=1.0)
+    if not embeddings or any(e.sampler is None for e in embeddings):
+        sample.require_fitting_rows()
+    for kernel in (e.given_kernel for e in embeddings if isinstance(e.given_kernel, Kernel)):
+        require_sight(fit_kernel(kernel, sample.given), sample.given)
+    settings = (s for e in embeddings for s in (e.given_kernel, e.ridge, e.regressor, e.sampler))
+    users = any(setting is not None for setting in settings)
+    if one_kernel or any(e.kernel or e.sampler or e.max_rank for e in embeddings):
+        feature_map = embeddings[0].fit_feature_map(sample.variable)
+        require_sight(feature_map.kernel, sample.variable)
+        outputs = feature_map(sample.variable.values)
+        regression = (
+            UserRegression(sample, embeddings, own_rows, feature_map)
+            if users
+            else Regression(sample, outputs)
+        )
+        described = regression.describe() | {"kernel": repr(feature_map.kernel)}
+        factors = [regression.factor("kernel", outputs)]
+        return Regressed(factors, regression.quality(outputs), described, feature_map.kernel.bound)
+    return default_factors(sample, UserRegression(sample, embeddings, True) if users else None)
+
+
+def default_factors(
+    sample: Sample, chosen: Regression | None = None, columns_only: bool = False
+) -> Regressed:
+    """The residual r of the variable, and the residual of smooth functions φ(r) of that.
+
+    Subtracting a function of ``given`` from a variable leaves the hypothesis as it is, and makes
+    the second regression easy however steep the first one was. Integers that may be codes are
+    numbers in these two factors, and labels in a third. With ``columns_only`` there is one factor,
+    with the residual of each column and label.
+    """
+    schema = sample.variable.schema
+    outputs = encode(sample.variable, "number")
+    if not outputs.shape[1]:
+        return Regressed([])
+    regression = chosen or Regression(sample, outputs)
+    quality = regression.quality(outputs)
+    if len(set(schema.labels) - set(schema.either)) < schema.width:
+        outputs, regression = _clip_outliers(outputs, regression)
+    residual, settings = regression.residual(outputs), regression.describe()
+    spread = residual.std(0)
+    # What is left of an exact function of given is the regression's error, not the variable's.
+    left = spread > (1e-9 if regression.kernel is None else 1e-4)
+    if not left.any():
+        return Regressed([], quality, settings)
+    outputs, residual = (x[:, left] / spread[left] for x in (outputs, residual))
+    codes = outputs[:, :0]
+    if 0 < len(schema.either) <= MAX_CODE_COLUMNS:
+        codes = encode(sample.variable, "label", schema.either)
+    # A held-out row far from the fitting rows keeps its signal. Fitting rows shrink by themselves.
+    trust = 1 / regression.variance.clamp_min(1)
+    if columns_only:
+        columns = regression.factor("linear", torch.cat([outputs, codes], 1), trust)
+        return Regressed([columns], quality, settings)
+    outputs = _soft_whitening(residual)(outputs)
+    others: list[Residuals] = []
+    if schema.width > 1 or schema.fields[0].kind != "label":
+        others, evenness = _nonlinear(outputs, regression, trust)
+        trust = trust * evenness
+    if codes.shape[1]:
+        factor = regression.refitted(codes).factor("coded", codes, trust)
+        others.append(replace(factor, prior=CODES_PRIOR))
+    linear = regression.factor("linear", outputs, trust)
+    # Signal that the first regression missed is in every function of its residual.
+    others = [replace(factor, missed=max(factor.missed, linear.missed)) for factor in others]
+    return Regressed([linear, *others], quality, settings)
+
+
+def encode(
+    variable: Variable, either: Kind, columns: Collection[int] | None = None, max_width: int = 256
+) -> Tensor:
+    """Scaled numbers and indicators of labels, with columns of either kind read as ``either``."""
+    variable, width = variable.read_either_as(either), min(max_width, 32 + 2**24 // len(variable))
+    encoder = Encoder.fit(variable, columns=columns, max_indicators=width, drop_binary=True)
+    numbers = encoder.numbers(variable.values)
+    # A code such as −9999 in up to a fifth of the rows must not set the scale of the others.
+    ordered = subsample(numbers, 2048).sort(0).values
+    bulk = ordered[-1 - len(ordered) // 5] - ordered[len(ordered) // 5]
+    numbers = tame(numbers / torch.where((bulk > 0) & (bulk < 0.1), bulk, 1))
+    return torch.cat([numbers, 2 * encoder.indicators(variable.values)], 1)
+
+
+def _clip_outliers(outputs: Tensor, regression: Regression) -> tuple[Tensor, Regression]:
+    """Pull wild residuals in, and tune again for as long as they had dominated the fit."""
+    for _ in range(3):
+        deviation = regression.variance.sqrt()
+        scaled = regression.residual(outputs) / deviation
+        centre, scale = centre_and_scale(scaled)
+        reach = CLIP * scale.maximum(0.5 * scaled.std(0))  # the floor spares a sparse column
+        kept = scaled.clamp(centre - reach, centre + reach)
+        outputs = outputs - (scaled - kept) * deviation
+        if kept.square().sum() >= 0.6 * scaled.square().sum() or regression.kernel is None:
+            break
+        regression = Regression(regression.sample, outputs)
+    return outputs, regression
+
+
+def _soft_whitening(residual: Tensor) -> Callable[[Tensor], Tensor]:
+    """The map x ↦ x (Σ + SOFTNESS · I)^(−1/2), for the correlation matrix Σ of ``residual``."""
+    sample, width = subsample(residual, AXES_ROWS), residual.shape[1]
+    variances, axes = principal_axes(sample, width if width <= 2 * WIDE_AXES else WIDE_AXES)
+    if width <= 2 * WIDE_AXES:
+        return lambda x: x @ (axes * (variances + SOFTNESS * variances.mean()).rsqrt())
+    # Only the leading axes need shrinking. The rest of each row follows them as it is.
+    rest = SOFTNESS + (1 - variances.sum() / width).clamp_min(0)
+
+    def whiten(x: Tensor) -> Tensor:
+        scores = x @ axes
+        remainder = torch.addmm(x, scores, axes.T, alpha=-1).div_(rest.sqrt())
+        return torch.cat([scores * (variances + SOFTNESS).rsqrt(), remainder], 1)
+
+    return whiten
+
+
+def _nonlinear(outputs: Tensor, first: Regression, trust: Tensor) -> tuple[list[Residuals], Tensor]:
+    """The factor of φ(r / σ), if there is one, and 1 / σ, where log σ is a regression of log |r|.
+
+    Left in, a spread that varies with ``given`` would be most of what φ(r) shows, and noisy
+    stretches would drown out quiet ones.
+    """
+    residual, leverage = first.standardised(outputs)
+    squares = residual.square().mean(1, keepdim=True)
+    size = (squares / squares.mean() + SMALL_SQUARE).log() / 2
+    second, log_spread = first.refitted(size), torch.zeros_like(size)
+    if second is not first:
+        error = second.residual(size) / (1 - second.leverage).clamp_min(1e-3)  # leave-one-out
+        log_spread = (size - error - size.mean()).clamp(-1.5, 1.5)
+    curved = _smooth_functions(residual / log_spread.exp())
+    evenness = (-log_spread).clamp_max(0.5).exp()
+    if not curved.shape[1]:
+        return [], evenness
+    # Scaled up, the residual of a row that no other predicts is mostly signal.
+    support = trust * (1 - leverage) if first.kernel is not None else trust
+    factor = second.factor("nonlinear", curved * support, support)
+    return [replace(factor, prior=NONLINEAR_PRIOR)], evenness
+
+
+def _smooth_functions(residual: Tensor) -> Tensor:
+    """φ: the leading Gaussian-kernel components of the residual, less their linear part."""
+    x = residual[:, : min(32, len(residual) // 10 + 1)]
+    sample = subsample(x, AXES_ROWS)
+    lengthscale = 2**0.5 * median_positive((sample - sample.median(0).values).norm(dim=1))
+    landmarks = subsample(x, 32 + 2 * x.shape[1]) / lengthscale
+
+    def curves_and_lines(rows: Tensor) -> Tensor:
+        curves = gaussian_gram(rows / lengthscale, landmarks)
+        return torch.cat([curves, rows, torch.ones_like(rows[:, :1])], 1)
+
+    curves, lines = curves_and_lines(sample).tensor_split([len(landmarks)], 1)
+    slopes = torch.linalg.pinv(lines.T @ lines, hermitian=True) @ (lines.T @ curves)
+    # These coefficients give Nyström's features of the kernel, less their best lines.
+    identity = torch.eye(len(landmarks), dtype=x.dtype, device=x.device)
+    root = ridge_factor(gaussian_gram(landmarks), 1e-4)
+    coefficients = torch.linalg.solve_triangular(
+        root, torch.cat([identity, -slopes.T], 1), upper=False
+    ).T
+    variances, axes = principal_axes(torch.cat([curves, lines], 1) @ coefficients, NONLINEAR_WIDTH)
+    coefficients = coefficients @ axes[:, (variances > 0.02 * variances[:1]) & (variances > 1e-6)]
+    return torch.cat([curves_and_lines(x[rows]) @ coefficients for rows in chunks(len(x), 64)])
