@@ -177,7 +177,7 @@ PROBLEMS: dict[str, Problem] = {
 FURTHER_PROBLEMS: dict[str, Problem] = {
     problem.__name__: problem for problem in (seasonal, classifier, wages, collinear, censored)
 }
-"""Problems that played no part in choosing the tests' defaults."""
+"""Problems that are shaped like real tables."""
 
 HARD_PROBLEMS: dict[str, Problem] = {
     "maximum-4d": _shared(lambda c, _: c.max(1), 4),

@@ -16,7 +16,7 @@ from circe_torch.testing import kci, split_kci
 
 from .charts import curves, panels, where, with_legend
 from .problems import draw
-from .trials import Findings, PValue, data_seeds, p_value, rejection_rows
+from .trials import Findings, PValue, as_published, data_seeds, p_value, rejection_rows
 
 
 def run(
@@ -46,11 +46,11 @@ def run(
 
 
 def _tests(share: float) -> dict[str, PValue]:
-    """The three statistics with the same kernels, regression and split; then the default test."""
+    """The papers' tests with the same kernels, regression and split; then the default test."""
     ridge = ConditionalMeanEmbedding(Gaussian(), given_kernel=Gaussian())
     only_centred = ConditionalMeanEmbedding(Gaussian(), regressor=DummyRegressor())
     test = partial(
-        partial, p_value, test_share=share, weight_kernel=Gaussian(), nuisance_embedding=ridge
+        partial, as_published, test_share=share, weight_kernel=Gaussian(), nuisance_embedding=ridge
     )
     return {
         "CIRCE": test(kci, feature_embedding=only_centred),

@@ -49,6 +49,13 @@ def p_value(
     return test(sample.features, sample.nuisance, given=sample.given, **options).p_value
 
 
+def as_published(
+    test: Callable[..., testing.IndependenceResult], sample: Sample, **options: Any
+) -> float:
+    """The p-value of the papers, which allow for no signal that the regressions missed."""
+    return test(sample.features, sample.nuisance, given=sample.given, **options).chance_p_value or 1
+
+
 def _peer_p_value(method: str, sample: Sample) -> float:
     from causallearn.utils.cit import CIT
 

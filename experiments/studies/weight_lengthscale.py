@@ -49,7 +49,7 @@ def run(
                 {"hypothesis": hypothesis, "test": means, "lengthscale": lengthscale}
                 | {"statistic": float(np.mean([result.statistic for result in results])) / NOISE**4}
                 | {"closed_form": float(closed_form(lengthscale, beta)) / NOISE**4}
-                | rate([result.p_value for result in results])
+                | rate([result.chance_p_value or 1 for result in results])
             )
     figure, axes = panels("The statistic under the alternative", "Power", "False rejections")
     alternative = where(table, hypothesis="alternative")
