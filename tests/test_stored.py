@@ -8,7 +8,7 @@ from lightning_setups import shortcut_loader, trainer
 from stored_cases import CASES, STORED, use
 from torch import nn
 
-from circe_torch import FairnessModule
+from circe_torch import CIRCE, FairnessModule
 
 every_version = pytest.mark.parametrize("version", [1])
 
@@ -20,7 +20,22 @@ def test_a_state_dict_goes_on_as_it_would_have(version, name):
     make, nuisance, given = CASES[name]
     module = make()
     module.load_state_dict(saved["state"])
-    assert use(module, nuisance, given) == pytest.approx(saved["next"], rel=1e-5)
+    if (version, name) == (1, "auto_weight"):
+        assert_keeps_weight_and_fit(module, saved["state"], nuisance, given)
+    else:
+        assert use(module, nuisance, given) == pytest.approx(saved["next"], rel=1e-5)
+
+
+def assert_keeps_weight_and_fit(module, state, nuisance, given):
+    """AutoWeight pushes otherwise than in format 1, so only its weight and its fit carry over."""
+    weight = state["_extra_state"]["fitted"]["items"]["dict"]["log_weight"].exp()
+    features = nuisance + (3 * given).sin()
+    refitted = CIRCE().fit(nuisance[:30], given=given[:30])(features, nuisance, given=given)
+    value = module.eval()(features, nuisance, given=given)
+    assert value.item() == pytest.approx((weight * refitted).item(), 0.05)
+    for _ in range(10):
+        module.train()(features, nuisance, given=given)
+    assert module.dependence > 0.5
 
 
 @every_version

@@ -1,62 +1,98 @@
-"""A weight for a penalty that is found during training, from the training batches alone."""
+"""A penalty that pushes as hard as it must and no harder, judged on training batches alone."""
 
-import math
+import warnings
 from dataclasses import replace
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from circe_torch.inputs import Data
-from circe_torch.losses.base import Measurement
+from circe_torch.losses.base import Batch, without_autocast
+from circe_torch.losses.distributed import global_squares
+from circe_torch.losses.multiplier import Multiplier
 from circe_torch.losses.residual_penalty import ResidualPenalty
+from circe_torch.losses.task_gradient import with_gradient
 from circe_torch.state import Fitted, record
 
 _FIRST_WEIGHT = 0.01
-_LOG_BOUNDS = (math.log(1e-12), math.log(1e14))  # wide enough for a squared error in any units
+_UNIT_STEPS, _UNIT_ROWS = 20, 256  # the task's gradient is averaged over the longer
+_FIRST_SHARE = 1e-3  # of the assumed gradient, until a backward pass has shown the real one
+_MAX_SHAPES = 8
 
-_EVIDENCE_STEPS = 20  # the z-scores are averaged over about this many batches
-_SIGNIFICANT = 0.7  # over four standard errors of that average
-_RISE = 0.022  # of the log weight, in a step, for each unit of z
-_DRIFT = 0.01  # of the log weight in a step, while no dependence shows
+_CHECK_STEPS = 250  # looking at the dependence waits for the device
+_CHECKS = 3
+_NOTABLE = 0.1  # a correlation beyond the tolerance
+_FALLING = 0.8
 
-_GAIN = 0.025  # the share of the penalty's push that the multiplier keeps from each batch
-_MEMORY_STEPS = 2000
-_DAMPING = 20.0  # the weight for each unit of the multiplier's norm; with less the two oscillate
+
+@record
+class Unit:
+    """The size of the task's gradient on one entry of a layer, as the backward passes show it.
+
+    Attributes:
+        sums: Running means of ‖task's gradient‖² and of ‖ours‖² / `weight`², where the two meet.
+        warmth: The share of an assumed size that serves while there are none.
+    """
+
+    sums: Tensor
+    warmth: Tensor
+
+    @staticmethod
+    def start(like: Tensor) -> "Unit":
+        return Unit(like.new_zeros(2), like.new_full((), _FIRST_SHARE))
+
+    def size(self, assumed: float, observed: bool) -> Tensor:
+        """The measured size if ``observed`` and there is one, or else the ``assumed``."""
+        guess = self.warmth * assumed
+        self.warmth.mul_(2).clamp_max_(1)
+        if not observed:
+            return guess
+        task, ours = self.sums
+        return torch.where(ours > 0, (task / ours).sqrt_(), guess)
+
+    def observe(self, weight: Tensor, rate: float, task: Tensor, ours: Tensor) -> None:
+        """Take in one backward pass, unless it overflowed or one of the gradients was zero."""
+        norms = [torch.linalg.vector_norm(x, dtype=self.sums.dtype) for x in (task, ours)]
+        squares = global_squares(torch.stack([norms[0], norms[1] / weight]).square_())
+        usable = squares.log().sum().isfinite()
+        self.sums.copy_(torch.where(usable, self.sums.lerp(squares, rate), self.sums))
 
 
 @record
 class Controller:
-    """What `AutoWeight` has learned so far."""
+    """All that `AutoWeight` has learned: its weight, and each layer's state, by their widths."""
 
-    log_weight: Tensor
-    log_ceiling: Tensor
-    evidence: Tensor
-    multiplier: Tensor | None
+    weight: Tensor
+    layers: dict[str, list[tuple[Multiplier, Unit]]]
+    latest: str = ""
 
 
 class AutoWeight(Fitted[Controller]):
-    """Weigh a penalty just enough to remove the dependence, with no shifted data to tune on.
+    """Push on the features just hard enough to remove the dependence, with nothing to tune.
 
-    An augmented Lagrangian method for the constraint ‖m‖ ≤ ``tolerance``, where m holds the
-    cross-covariances that the penalty sums. The value is `weight` times the penalty. The weight
-    starts small and rises while batches show significant dependence. The gradient also has a
-    term ⟨λ, m⟩, whose multiplier λ adds up past batches: it removes dependence too weak to show in
-    any one of them. Both adapt in training mode only, and are part of the state dict.
+    The penalty is the squared norm of a matrix m of cross-covariances. This is the method of
+    multipliers for the constraint ‖m‖ ≤ ``tolerance``, in time linear in the batch. Evidence adds
+    up across batches, so they may be small. The push is measured in units of the task's own
+    gradient, which the backward pass shows, and is never more than 14 of them. If no useful model
+    meets the constraint, it settles at its bound, and a warning says so once.
+
+    Pass a classifier's logits. It adapts in training mode only; in evaluation mode it returns
+    `weight` times the penalty.
 
     Args:
         penalty: A `CIRCE`, `KCI`, `HSIC` or `GCM`.
-        tolerance: How much dependence may remain, on the scale of a correlation. Raise it, to 0.05
-            say, to give up some invariance for accuracy.
+        tolerance: How much `dependence` may remain. Raise it, to 0.05 say, to give up some
+            invariance for accuracy.
 
     Example:
         >>> from circe_torch import CIRCE
         >>> target, noise = torch.randn(2, 256, generator=torch.Generator().manual_seed(0))
         >>> penalty = AutoWeight(CIRCE()).fit(target + noise, given=target)
-        >>> first = penalty.weight
         >>> for _ in range(50):
         ...     loss = penalty(noise, target + noise, given=target)
-        >>> bool(penalty.weight > 10 * first)
+        >>> bool(penalty.dependence > 0.9)
         True
     """
 
@@ -71,8 +107,10 @@ class AutoWeight(Fitted[Controller]):
             raise ValueError(f"tolerance must be at least 0 and below 1, got {tolerance}")
         self.penalty = penalty
         self.tolerance = float(tolerance)
-        start = torch.tensor(math.log(_FIRST_WEIGHT), dtype=torch.float32)
-        self.store(Controller(start, start.clone(), torch.zeros_like(start), None))
+        self._steps = 0
+        self._readings: list[float] | None = []
+        self._compiled_pushes: Any = None
+        self.store(Controller(torch.tensor(_FIRST_WEIGHT, dtype=torch.float32), {}))
 
     @property
     def is_fitted(self) -> bool:
@@ -80,96 +118,154 @@ class AutoWeight(Fitted[Controller]):
         return self.penalty.is_fitted
 
     @property
+    def dependence(self) -> Tensor:
+        """What recent training batches show, from 0 to 1: a partial correlation, less chance."""
+        layers = [layer for layer, _ in self._latest()]
+        if not layers:
+            return torch.zeros_like(self.fitted().weight)
+        probes = self.penalty.fitted(layers[0].push.device).nuisance.probes
+        return torch.stack([layer.dependence(probes) for layer in layers]).max()
+
+    @property
+    def push(self) -> Tensor:
+        """The last step's gradient on the features, as a multiple of the task's."""
+        pushes = [layer.push for layer, _ in self._latest()]
+        return torch.stack(pushes).max() if pushes else torch.zeros_like(self.fitted().weight)
+
+    @property
     def weight(self) -> Tensor:
-        """The weight that the next call will apply, as a scalar tensor."""
-        return self.fitted().log_weight.exp()
+        """`push` in the loss's own units: the size of that gradient on one row."""
+        return self.fitted().weight.clone()
 
     def fit(self, nuisance: Data, *, given: Data = None) -> Self:
-        """Fit the penalty. The weight stays, and the multiplier starts afresh."""
+        """Fit the penalty, and start the evidence afresh."""
         self.penalty.fit(nuisance, given=given)
         return self._forget()
 
     def refit(self, nuisance: Data, *, given: Data = None) -> Self:
-        """Refit the penalty. The weight stays, and the multiplier starts afresh."""
+        """Refit the penalty, and start the evidence afresh."""
         self.penalty.refit(nuisance, given=given)
         return self._forget()
 
     def forward(self, features: Data, nuisance: Data, *, given: Data = None) -> Tensor:
-        """The weighted penalty on a batch. The arguments are the penalty's."""
-        batch = self.penalty.measure(features, nuisance, given, steering=self.training)
-        state = self.fitted(batch.value.device)
-        loss = _snapshot(state.log_weight).exp() * batch.value
-        if not self.training or batch.alignment is None:
-            return loss
-        if (moments := batch.moments) is not None:
-            multiplier = state.multiplier
-            if multiplier is None or multiplier.shape != moments.shape:
-                multiplier = torch.zeros_like(moments, dtype=torch.float32)
-                self._fitted = state = replace(state, multiplier=multiplier)  # on the same device
-            push = (_snapshot(multiplier) * (moments - moments.detach())).sum()
-            loss = loss.add(push.to(loss.dtype), alpha=2)  # zero, with a gradient
-        with torch.no_grad():
-            self._advance(state, batch)
-        return loss
+        """The term to add to the loss. The arguments are the penalty's.
 
-    def _advance(self, state: Controller, batch: Measurement) -> None:
-        """Update the state in place, which is what a CUDA graph can replay."""
-        assert batch.alignment is not None
-        fit = self.penalty.fitted()
-        # A finite training set has some dependence by chance, which no model should be made to fit.
-        allowed = self.tolerance**2 + 4 / fit.nuisance.rows
-        z = (batch.alignment.float() - allowed).mul_(batch.rows / 2**0.5).clamp_(-3, 3)
-        evidence = torch.lerp(state.evidence, z, 1 / _EVIDENCE_STEPS)
-        usable = z.isfinite()  # a NaN in the features must leave no trace
+        In training its gradient is the push, and its value `weight` times the mean of m̄².
+        """
+        if not self.training:
+            value = self.penalty(features, nuisance, given=given)
+            return self.fitted(value.device).weight.clone() * value
+        _, batch = self.penalty.read_batch(features, nuisance, given, gather=True)
+        device = batch.nuisance.device
+        if not len(batch.nuisance):
+            return batch.zero()
+        self._prepare(batch)
+        # A compiled graph hides the task's gradient, if it holds the task at all.
+        eager = not torch.compiler.is_compiling()
+        fast = eager and self._compiled_pushes is None  # inference mode saves a fifth of the time
+        with torch.inference_mode() if fast else torch.no_grad(), without_autocast(device):
+            pushes = (self._compiled_pushes or self._pushes)(batch.detach(), eager)
+        rate = min(1 / _UNIT_STEPS, len(batch.nuisance) / _UNIT_ROWS)
+        state, terms = self.fitted(), []
+        for x, (_, unit), (value, push, size, weight) in zip(
+            batch.layers, state.layers[state.latest], pushes, strict=True
+        ):
+            if eager:
+                observer = partial(unit.observe, weight.clone(), rate)
+                terms.append(with_gradient(x, value, push * size, observer))
+            else:
+                terms.append(with_gradient(x, value, _opaque_copy(push * size)))
+        if eager:
+            self._watch()
+        return sum(terms[1:], terms[0])
 
-        multiplier, drift = state.multiplier, torch.full_like(z, -_DRIFT / 10)
-        if batch.moments is not None and multiplier is not None:
-            weight = state.log_weight.exp()
-            grown = self._accumulate(multiplier, batch.moments.float(), _GAIN * weight)
-            multiplier.copy_(torch.where(usable, grown, multiplier))
-            drift = (_DAMPING * multiplier.norm() - weight).sign_().mul_(_DRIFT)
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Compile the step. Unlike ``torch.compile``, this still sees the task's gradient."""
+        self._compiled_pushes = torch.compile(self._pushes, *args, **kwargs)
 
-        significant = evidence > _SIGNIFICANT
-        log_weight = state.log_weight + torch.where(significant, _RISE * z, drift)
-        headroom = _headroom(fit.schema.all_labels, batch.rows)
-        ceiling = torch.where(significant, log_weight + math.log(headroom), state.log_ceiling)
-        log_weight = log_weight.minimum(ceiling).clamp_(*_LOG_BOUNDS)
-        state.log_weight.copy_(torch.where(usable, log_weight, state.log_weight))
-        state.log_ceiling.copy_(ceiling)
-        state.evidence.copy_(torch.where(usable, evidence, state.evidence))
+    def _pushes(self, batch: Batch, observed: bool) -> list[tuple[Tensor, ...]]:
+        """For each layer the value, the gradient's two factors, and its size on one entry."""
+        fit, n = self.penalty.fitted(), len(batch.nuisance)
+        # A row whose features are not finite shows in the value, and is otherwise unknown.
+        nans = sum(x.sum(1, keepdim=True) for x in batch.layers).mul_(0)
+        nuisance, dtype = batch.nuisance + nans, nans.dtype
+        rows = fit.nuisance.probe_rows(fit.given, nuisance, batch.given, dtype)
+        sizes = fit.nuisance.rows / (fit.nuisance.rows + fit.unknown), fit.nuisance.rows
+        kernel, pushes = self.penalty.moment_kernel, []
+        for x, (layer, unit) in zip(batch.layers, self._latest(), strict=True):
+            finite = x.nan_to_num(0, 0, 0)
+            push = layer.step(finite, rows, fit.nuisance.probes, kernel, self.tolerance, sizes)
+            size = unit.size(fit.nuisance.gradient / x.shape[1] ** 0.5, observed)
+            weight = layer.push * size
+            value = torch.addcmul(nans.sum(), weight, layer.power)
+            pushes.append((value, push, size / n, weight))
+        self.fitted().weight.copy_(weight * x.shape[1] ** 0.5)
+        return pushes
 
-    def _accumulate(self, multiplier: Tensor, moments: Tensor, step: Tensor) -> Tensor:
-        """One step of dual ascent, then the shrinkage that the tolerance allows."""
-        grown = (multiplier * (1 - 1 / _MEMORY_STEPS)).addcmul_(moments, step)
-        if not self.tolerance:
-            return grown
-        return grown * (1 - self.tolerance * step / grown.norm()).clamp_min(0)
+    def _prepare(self, batch: Batch) -> None:
+        """Make the state for layers of these widths the latest, on the batch's device."""
+        probes = self.penalty.probed(batch).nuisance.probes
+        state = self.fitted(batch.nuisance.device)
+        key = f"{[x.shape[1] for x in batch.layers]} {batch.layers[0].dtype}"
+        if key not in state.layers and len(state.layers) == _MAX_SHAPES:
+            raise ValueError(
+                f"features has had over {_MAX_SHAPES} different widths, so no evidence can add up "
+                "across batches: pool over the positions first"
+            )
+        if key not in state.layers or not state.layers[key][0][0].suits(probes):
+            kernel = self.penalty.moment_kernel
+            with torch.inference_mode(False):
+                state.layers[key] = [
+                    (Multiplier.start(x, probes, kernel), Unit.start(x)) for x in batch.layers
+                ]
+        if key != state.latest:
+            self._fitted = replace(state, latest=key)  # on the same device
+
+    def _latest(self) -> list[tuple[Multiplier, Unit]]:
+        state = self.fitted()
+        return state.layers.get(state.latest, [])
+
+    def _watch(self) -> None:
+        """Warn once if notable dependence has stopped falling."""
+        self._steps += 1
+        if self._readings is None or self._steps % _CHECK_STEPS:
+            return
+        if self.fitted().weight.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        self._readings = recent = [*self._readings[1 - _CHECKS :], float(self.dependence)]
+        notable = len(recent) == _CHECKS and min(recent) > self.tolerance + _NOTABLE
+        if not notable or recent[-1] < _FALLING * recent[0]:
+            return
+        self._readings = None
+        if any(layer.limit < 1 for layer, _ in self._latest()):
+            cause = (
+                "Removing it would cost the model more than the task allows: the features may have "
+                "no other way to predict the target, or the target may all but fix the nuisance"
+            )
+        else:
+            cause = (
+                "More push does not remove it. It lies in rows whose features are far from their "
+                "target's, as mislabelled rows are, or in groups with very few rows"
+            )
+        warnings.warn(
+            f"the features still depend on the nuisance, with a correlation of {recent[-1]:.2f}, "
+            f"after {self._steps} steps. {cause}. The push stays bounded, at {self.push:.1f} times "
+            "the task's gradient, so that the model is not harmed",
+            stacklevel=5,
+        )
 
     def _forget(self) -> Self:
-        self.store(replace(self.fitted(), multiplier=None))
+        self.store(Controller(self.weight, {}))
         return self
 
     def extra_repr(self) -> str:
-        return f"weight={self.weight:.3g}, tolerance={self.tolerance}"
-
-
-def _snapshot(state: Tensor) -> Tensor:
-    """A copy for the backward pass. A compiler would drop a clone, and read the updated state."""
-    return _opaque_copy(state) if torch.compiler.is_compiling() else state.clone()
+        return f"dependence={self.dependence:.2f}, push={self.push:.2g}, tolerance={self.tolerance}"
 
 
 @torch.library.custom_op("circe_torch::opaque_copy", mutates_args=())
-def _opaque_copy(state: Tensor) -> Tensor:
-    return state.clone()
+def _opaque_copy(tensor: Tensor) -> Tensor:
+    """Keeps a compiler from computing ``tensor`` again in the backward pass, from newer state."""
+    return tensor.clone()
 
 
-_opaque_copy.register_fake(lambda state: torch.empty_like(state))
-
-
-def _headroom(labels: bool, rows: int) -> float:
-    """By what factor the weight may exceed the last one that left visible dependence.
-
-    A shift only reweighs labels, but carries numbers far beyond their usual range, which magnifies
-    what dependence is left. The price of more weight is noise, which falls as √rows.
-    """
-    return 1.2 if labels else min(0.8 * rows**0.5, 13.0)
+_opaque_copy.register_fake(lambda tensor: torch.empty_like(tensor))

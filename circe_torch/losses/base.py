@@ -1,6 +1,5 @@
 """What every penalty does alike: fitting, reading a batch, gathering it, averaging over layers."""
 
-import math
 import warnings
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
@@ -9,11 +8,11 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from circe_torch.inputs import Data, Schema, Variable, read_aligned
+from circe_torch.inputs import Data, Schema, Variable, encode_batch, read_known
 from circe_torch.kernels import Gaussian, Kernel
 from circe_torch.losses.distributed import gather_rows, world_size
 from circe_torch.losses.features import LENGTHSCALE, read_layers
-from circe_torch.precision import fastest_float, full_precision, widest_float
+from circe_torch.precision import fastest_float, full_precision
 from circe_torch.state import Fitted, record
 
 MIN_ROWS = 4
@@ -30,22 +29,22 @@ class PenaltyFit:
     given_schema: Schema
     nuisance: Any
     given: Any
+    unknown: int = 0  # how many of the fitting rows had no nuisance
 
 
-class Measurement(NamedTuple):
-    """A penalty on one batch, with what `AutoWeight` steers by.
+class Batch(NamedTuple):
+    """n rows: each layer's (n, d) features, the encoded nuisance (NaN if unknown) and ``given``."""
 
-    Attributes:
-        value: The penalty.
-        alignment: Its scale-free form, whose standard deviation is √2/n under independence.
-        moments: Differentiable cross-covariances, whose squared norm resembles the alignment.
-        rows: The size n of the global batch.
-    """
+    layers: list[Tensor]
+    nuisance: Tensor
+    given: Tensor
 
-    value: Tensor
-    alignment: Tensor | None = None
-    moments: Tensor | None = None
-    rows: int = 0
+    def detach(self) -> "Batch":
+        return Batch([layer.detach() for layer in self.layers], self.nuisance, self.given)
+
+    def zero(self) -> Tensor:
+        """A penalty of zero that is still part of the graph."""
+        return torch.stack([layer.sum() for layer in self.layers]).sum() * 0
 
 
 class Penalty(Fitted[PenaltyFit], ABC):
@@ -66,7 +65,7 @@ class Penalty(Fitted[PenaltyFit], ABC):
                 f"{feature_kernel!r}"
             )
         unset = type(feature_kernel) is Gaussian and feature_kernel.lengthscale is None
-        self.feature_kernel = None if unset else feature_kernel
+        self.feature_kernel = None if unset and normalize else feature_kernel
         self.normalize = normalize
         self._small_batches = 0
 
@@ -75,21 +74,20 @@ class Penalty(Fitted[PenaltyFit], ABC):
         """Learn how the nuisance relates to ``given``, from the training set or a sample of it.
 
         Args:
-            nuisance: (m, ...) values of what the features must not depend on.
+            nuisance: (m, ...) values of what the features must not depend on. NaN or None marks a
+                row where it is unknown.
             given: (m, ...) values of what is controlled for. None asks for plain independence.
         """
-        b, c = read_aligned(MIN_ROWS, nuisance=nuisance, given=given)
-        return self._fit_and_store(b, c, None)
+        self.store(self._fit_known(*read_known(nuisance, given, MIN_ROWS), None))
+        return self
 
     @full_precision()
     def refit(self, nuisance: Data, *, given: Data = None) -> Self:
         """Fit again without a search: for kernels on learned features, which drift in training."""
         old = self.fitted()
-        encoded = old.schema.encode(nuisance)
-        encoded_given = old.given_schema.encode(given, len(encoded))
-        b, c = read_aligned(MIN_ROWS, nuisance=encoded, given=encoded_given)
-        b, c = Variable(b.values, old.schema), Variable(c.values, old.given_schema)
-        return self._fit_and_store(b, c, self.fitted(b.values.device))
+        b, c, known = read_known(nuisance, given, MIN_ROWS, (old.schema, old.given_schema))
+        self.store(self._fit_known(b, c, known, self.fitted(b.values.device)))
+        return self
 
     def forward(self, features: Data, nuisance: Data, *, given: Data = None) -> Tensor:
         """The penalty on a batch: a scalar, differentiable in ``features``.
@@ -100,37 +98,39 @@ class Penalty(Fitted[PenaltyFit], ABC):
             nuisance: (n, ...) values, with the columns that `fit` saw.
             given: Likewise.
         """
-        return self.measure(features, nuisance, given).value
-
-    def measure(
-        self, features: Data, nuisance: Data, given: Data, steering: bool = False
-    ) -> Measurement:
-        """The penalty, and with ``steering`` the statistics that go with it."""
-        layers = read_layers(features)
-        device, dtype = layers[0].device, layers[0].dtype
-        fit = self._fit_for_batch(nuisance, given, device)
-        b, c = _encode(fit, nuisance, given, layers[0])
         # Validation often runs on one rank, or on unequal numbers of batches, and would hang.
-        if world_size() > 1 and (self.training or torch.is_grad_enabled()):
-            *layers, b, c = gather_rows([*layers, b, c])
-        if self.training:
-            self._watch_batch_size(len(b))
-        if len(b) < MIN_ROWS:
-            return Measurement(torch.stack([layer.sum() for layer in layers]).sum() * 0)
-        with _without_autocast(device):
+        gather = self.training or torch.is_grad_enabled()
+        fit, batch = self.read_batch(features, nuisance, given, gather)
+        batch, known = _known_rows(batch, expected=fit.unknown > 0)
+        if self.training and not fit.unknown:
+            self._watch_batch_size(len(batch.nuisance))
+        if len(batch.nuisance) < MIN_ROWS:
+            return batch.zero()
+        device, dtype = batch.layers[0].device, batch.layers[0].dtype
+        with without_autocast(device):
             working = torch.promote_types(dtype, fastest_float(device))
-            result = self._measure([layer.to(working) for layer in layers], fit, b, c, steering)
-        return Measurement(result.value.to(dtype), result.alignment, result.moments, len(b))
+            layers = [layer.to(working) for layer in batch.layers]
+            values = self._measure(fit, batch._replace(layers=layers), known)
+        return (values[0] if len(values) == 1 else torch.stack(values).mean()).to(dtype)
+
+    def read_batch(
+        self, features: Data, nuisance: Data, given: Data, gather: bool
+    ) -> tuple[PenaltyFit, Batch]:
+        """The fit and a batch on the features' device; with ``gather``, every rank's rows."""
+        layers = read_layers(features)
+        fit = self._fit_for_batch(nuisance, given, layers[0].device)
+        b, c = encode_batch((fit.schema, fit.given_schema), nuisance, given, layers[0])
+        if gather and world_size() > 1:
+            *layers, b, c = gather_rows([*layers, b, c])
+        return fit, Batch(layers, b, c)
 
     @abstractmethod
     def _fit(self, nuisance: Variable, given: Variable, like: PenaltyFit | None) -> tuple[Any, Any]:
         """What to precompute for the nuisance and for ``given``."""
 
     @abstractmethod
-    def _measure(
-        self, layers: list[Tensor], fit: PenaltyFit, nuisance: Tensor, given: Tensor, steering: bool
-    ) -> Measurement:
-        """The measurement of a global batch of at least `MIN_ROWS` rows."""
+    def _measure(self, fit: PenaltyFit, batch: Batch, known: Tensor | None) -> list[Tensor]:
+        """The value for each layer. Rows with 0 in the (n, 1) ``known`` must add nothing."""
 
     def _watch_batch_size(self, rows: int) -> None:
         """A short last batch is normal, but a run of them would leave the nuisance in."""
@@ -138,14 +138,17 @@ class Penalty(Fitted[PenaltyFit], ABC):
         if self._small_batches == 50:
             warnings.warn(
                 f"batches of {rows} rows are too small for the penalty to work: it compares the "
-                f"rows of one batch, and needs {_USEFUL_ROWS} or more. Accumulating gradients does "
-                "not help",
+                f"rows of one batch, and needs {_USEFUL_ROWS} or more. Wrap it in AutoWeight, "
+                "which adds up the evidence of many batches",
                 stacklevel=2,
             )
 
-    def _fit_and_store(self, nuisance: Variable, given: Variable, like: PenaltyFit | None) -> Self:
-        self.store(PenaltyFit(nuisance.schema, given.schema, *self._fit(nuisance, given, like)))
-        return self
+    def _fit_known(
+        self, nuisance: Variable, given: Variable, known: Tensor, like: PenaltyFit | None
+    ) -> PenaltyFit:
+        unknown = len(given) - len(nuisance)
+        fits = self._fit(nuisance, given[known.to(given.values.device)] if unknown else given, like)
+        return PenaltyFit(nuisance.schema, given.schema, *fits, unknown)
 
     def _fit_for_batch(self, nuisance: Data, given: Data, device: torch.device) -> PenaltyFit:
         return self.fitted(device)
@@ -163,41 +166,31 @@ class Penalty(Fitted[PenaltyFit], ABC):
         if not self.is_fitted:
             return "not fitted"
         fit = self.fitted()
-        return f"nuisance: {fit.schema.describe()}, given: {fit.given_schema.describe()}"
+        unknown = f" (unknown in {fit.unknown:,} rows)" if fit.unknown else ""
+        return f"nuisance: {fit.schema.describe()}{unknown}, given: {fit.given_schema.describe()}"
 
 
 _DEFAULT_KERNEL = Gaussian(LENGTHSCALE)
 
 
-def _without_autocast(device: torch.device) -> AbstractContextManager:
+def without_autocast(device: torch.device) -> AbstractContextManager:
+    """A context in which each operation keeps its inputs' precision."""
     known = device.type in ("cpu", "cuda", "mps", "xpu")  # older compilers cannot trace the query
-    return torch.autocast(device.type, enabled=False) if known else nullcontext()
+    active = known and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if active else nullcontext()
 
 
-def _encode(fit: PenaltyFit, nuisance: Data, given: Data, like: Tensor) -> tuple[Tensor, Tensor]:
-    if given is None and fit.given_schema.width:
-        raise ValueError("given is None, but fit saw one: pass given=..., or fit without it")
-    matrices = fit.schema.encode(nuisance), fit.given_schema.encode(given, len(like))
-    for name, matrix in zip(("nuisance", "given"), matrices, strict=True):
-        if len(matrix) != len(like):
-            raise ValueError(f"{name} has {len(matrix)} rows, but features has {len(like)}")
-    b, c = (
-        matrix.to(like.device, widest_float(like.device))
-        if matrix.shape[1]
-        else like.new_empty(len(like), 0, dtype=widest_float(like.device))
-        for matrix in matrices
-    )
-    return b, c
+def _known_rows(batch: Batch, expected: bool) -> tuple[Batch, Tensor | None]:
+    """The batch without its unknown rows; or with them filled in, and an (n, 1) mask of the others.
 
-
-def mean_over_layers(parts: list[Measurement]) -> Measurement:
-    """One measurement from one for each layer."""
-    if len(parts) == 1:
-        return parts[0]
-    alignments = [part.alignment for part in parts if part.alignment is not None]
-    moments = [part.moments for part in parts if part.moments is not None]
-    return Measurement(
-        torch.stack([part.value for part in parts]).mean(),
-        torch.stack(alignments).mean() if alignments else None,
-        torch.cat(moments) / math.sqrt(len(parts)) if moments else None,
-    )
+    Dropping rows waits for an accelerator and breaks a compiled graph. There it is done only if
+    `fit` saw unknown rows too.
+    """
+    layers, b, c = batch
+    unknown = b.isnan().any(1)
+    if not expected and (b.device.type != "cpu" or torch.compiler.is_compiling()):
+        return Batch(layers, b.nan_to_num(), c), ~unknown[:, None]
+    if not unknown.any():
+        return batch, None
+    rows = (~unknown).nonzero()[:, 0]
+    return Batch([layer[rows] for layer in layers], b[rows], c[rows]), None

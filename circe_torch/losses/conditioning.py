@@ -14,7 +14,7 @@ from torch import Tensor
 from circe_torch.embedding.regression import kernel_on
 from circe_torch.embedding.ridge import class_sums, ridge_factor
 from circe_torch.inputs import Encoder, Variable, varying_columns
-from circe_torch.inputs.kinds import class_positions, distinct_rows
+from circe_torch.inputs.kinds import class_positions, distinct_rows, same_rows
 from circe_torch.kernels import Delta, FeatureMap, Kernel, Matern
 from circe_torch.kernels.grams import Gram, inner_products
 from circe_torch.kernels.spectrum import SAMPLE_ROWS, UNEVENED, whitening
@@ -23,12 +23,10 @@ from circe_torch.losses.lookup import Function, tabulate
 from circe_torch.sampling import subsample
 from circe_torch.state import record
 
-MOMENT_COLUMNS = 512
-"""The most (nuisance feature, given feature) pairs whose moments AutoWeight remembers."""
-
 _RANK_PER_COLUMN, _RANK, _COMPONENTS = 32, 96, 64  # of the default kernel's features
 _CURVES = 8  # in a batch's regression; more would fit away the dependence that is to be measured
 _BATCH_RIDGE = 0.1  # keeps that regression solvable when a batch repeats its values
+_BASIS_CLASSES = 1024  # any further ones share a column
 _LEAST_MASS = 0.02  # of the largest class's, so that a class of a few rows cannot take over
 
 
@@ -44,9 +42,6 @@ class GivenRows(Protocol):
     def smoother(self, ridge: float, intercept: bool = False) -> Tensor:
         """The (n, r) matrix B with BBᵀ = K(K + λI)⁻¹, the hat matrix of these rows."""
 
-    def interact(self, residuals: Tensor) -> Tensor:
-        """The products of the leading ``residuals`` with the leading features of the weight."""
-
 
 @record
 class Classes:
@@ -58,6 +53,14 @@ class Classes:
 
     def __call__(self, given: Tensor, dtype: torch.dtype) -> GivenRows:
         return _ClassRows(self, given, dtype)
+
+    def basis(self, given: Tensor) -> Tensor:
+        """(n, q) indicators of the classes; none is set for a class that was never seen."""
+        members = same_rows(given[:, : self.pivots.shape[1]], self.pivots)
+        if len(self.pivots) > _BASIS_CLASSES:
+            rest = members[:, _BASIS_CLASSES:].any(1, keepdim=True)
+            members = torch.cat([members[:, :_BASIS_CLASSES], rest], 1)
+        return members.to(given.dtype)
 
 
 @record
@@ -84,6 +87,12 @@ class Smooth:
 
     def __call__(self, given: Tensor, dtype: torch.dtype) -> GivenRows:
         return _SmoothRows(self, given, dtype)
+
+    def basis(self, given: Tensor) -> Tensor:
+        """(n, q) functions of ``given``: a constant, the numbers, and the smoothest curves."""
+        return torch.nn.functional.pad(
+            self.terms(given)[:, : self.linear + _CURVES], (1, 0), value=1
+        )
 
 
 Conditioning = Classes | Smooth
@@ -172,14 +181,6 @@ class _ClassRows:
         # A free intercept adds rrᵀ / Σr, where r = λ / (size + λ) is what is left of a constant.
         return torch.cat([basis, shares * (ridge / shares.sum()).sqrt()], 1)
 
-    def interact(self, residuals: Tensor) -> Tensor:
-        residuals = residuals[:, :MOMENT_COLUMNS]
-        parts = [residuals * self.classes.shared**0.5] if self.classes.shared else []
-        if self.count <= MOMENT_COLUMNS:
-            members = self.codes[:, None] == torch.arange(self.count, device=self.codes.device)
-            parts.append(_outer(members * self.scales, residuals))
-        return torch.cat(parts, 1) if parts else residuals
-
     def _class_sums(self, x: Tensor) -> Tensor:
         return class_sums(x, self.codes, self.count + 1).index_select(0, self.codes)
 
@@ -210,9 +211,6 @@ class _SmoothRows:
             features = exact(self.given)
         return _ridge_smoother(features, ridge, intercept).to(self.dtype)
 
-    def interact(self, residuals: Tensor) -> Tensor:
-        return _outer(self._leading_and_smoother()[0], residuals)
-
     def _leading_and_smoother(self) -> tuple[Tensor, Tensor]:
         if self._parts is None:
             terms, linear = self.smooth.terms(self.given), self.smooth.linear
@@ -229,8 +227,3 @@ def _ridge_smoother(features: Tensor, ridge: float, intercept: bool) -> Tensor:
     factor = ridge_factor(features.T @ features, ridge)
     basis = torch.linalg.solve_triangular(factor.T, features, upper=True, left=False)
     return torch.nn.functional.pad(basis, (0, int(intercept)), value=len(basis) ** -0.5)
-
-
-def _outer(features: Tensor, residuals: Tensor) -> Tensor:
-    residuals = residuals[:, : MOMENT_COLUMNS // features.shape[1]]
-    return (features[:, :, None] * residuals[:, None]).flatten(1)

@@ -32,6 +32,14 @@ def gather_rows(matrices: list[Tensor]) -> list[Tensor]:
     return gathered
 
 
+def global_squares(squares: Tensor) -> Tensor:
+    """The squared norms of gradients in the global batch, from those in each rank's own rows."""
+    if (ranks := world_size()) == 1:
+        return squares
+    dist.all_reduce(squares)
+    return squares / ranks**2
+
+
 def _all_gather(tensor: Tensor) -> list[Tensor]:
     tensor = tensor.contiguous()
     parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]

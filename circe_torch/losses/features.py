@@ -14,8 +14,6 @@ LENGTHSCALE = 4.0
 
 _FENCE = 8.0  # in widths of a column's central two thirds
 _GROUP_ROWS, _GROUPS = 16, 8
-_CURVED_COLUMNS = 16
-_WAVE_AMPLITUDE = 0.5
 
 
 def read_layers(features: Data) -> list[Tensor]:
@@ -76,20 +74,3 @@ def _rein_in_outliers(x: Tensor) -> Tensor:
     fence = (high - low).mul_(_FENCE).masked_fill_(high <= low, math.inf)
     # A constant factor, unlike a clamp, leaves the outlying rows a gradient.
     return x * (fence / x.detach().abs()).clamp_max_(1)
-
-
-def moment_features(x: Tensor, waves: int) -> Tensor:
-    """The standardised columns, then sines and cosines of each at frequencies 1 to ``waves``.
-
-    Wide features get no waves: the default kernel is nearly linear on them.
-    """
-    width = x.shape[1]
-    if width > _CURVED_COLUMNS:
-        return x
-    if waves:
-        frequencies = torch.arange(1, waves + 1, dtype=x.dtype, device=x.device) * width**0.5
-        angles = (x[:, :, None] * frequencies).flatten(1)
-        curved = torch.cat([angles.sin(), angles.cos()], 1) * (_WAVE_AMPLITUDE / width**0.5)
-        x = torch.cat([x, curved], 1)
-    # Uncorrelated columns then have a covariance of norm 1, like the alignment's factors.
-    return x if width == 1 else x * width**0.25

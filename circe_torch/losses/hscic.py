@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from circe_torch.embedding.regression import kernel_on
-from circe_torch.inputs import Data, Variable, read_aligned
+from circe_torch.inputs import Data, Variable, read_known
 from circe_torch.kernels import Delta, Kernel, fit_kernel
 from circe_torch.kernels.grams import inner_products, product
 from circe_torch.kernels.standard import kernel_gram
-from circe_torch.losses.base import Measurement, Penalty, PenaltyFit, mean_over_layers
+from circe_torch.losses.base import Batch, Penalty, PenaltyFit
 from circe_torch.losses.conditioning import fit_conditioning
 from circe_torch.losses.distributed import world_size
 from circe_torch.losses.features import standardise
@@ -77,22 +77,22 @@ class HSCIC(Penalty):
     def _fit_for_batch(self, nuisance: Data, given: Data, device: torch.device) -> PenaltyFit:
         if self.is_fitted or world_size() > 1:
             return self.fitted(device)
-        b, c = read_aligned(nuisance=nuisance, given=given)
+        variables = read_known(nuisance, given)
         with full_precision():
-            return move(PenaltyFit(b.schema, c.schema, *self._fit(b, c, None)), device)
+            return move(self._fit_known(*variables, None), device)
 
-    def _measure(
-        self, layers: list[Tensor], fit: PenaltyFit, nuisance: Tensor, given: Tensor, steering: bool
-    ) -> Measurement:
+    def _measure(self, fit: PenaltyFit, batch: Batch, known: Tensor | None) -> list[Tensor]:
         with torch.no_grad():
-            basis = fit.given(given, layers[0].dtype).smoother(self.ridge, self.normalize)
-            weights = _pair_weights(fit.nuisance, nuisance, basis)
-        parts = []
-        for x in layers:
+            given = fit.given(batch.given, batch.layers[0].dtype)
+            basis = given.smoother(self.ridge, self.normalize)
+            basis = basis if known is None else basis * known
+            weights = _pair_weights(fit.nuisance, batch.nuisance, basis)
+        values = []
+        for x in batch.layers:
             x, varies = standardise(x) if self._standardises else (x, True)
             total, _ = pair_sum(x, self._kernel_for(x), weights, with_norm=False)
-            parts.append(Measurement(total * varies / len(x)))
-        return mean_over_layers(parts)
+            values.append(total * varies / len(x))
+        return values
 
 
 def _pair_weights(kernel: Kernel, nuisance: Tensor, basis: Tensor) -> PairWeights:

@@ -134,7 +134,7 @@ def fit_residuals(
     if not exact and (fitted := _fit_trend(embedding, b, c, like and like.trend)):
         trend, b, c = fitted
     features = embedding.fit_feature_map(b) if exact else _default_features(b, trend)
-    mean = _regress(embedding, b, c, features, like and like.mean)
+    mean = regress(embedding, b, c, features, like and like.mean)
     residuals = Residuals(trend, features, mean, None, exact)
     if features.rank <= _WHITENED_RANK or not isinstance(features.kernel, Delta):
         sample = _sample(residuals, nuisance, given)
@@ -153,7 +153,7 @@ def fit_linear_residuals(
     """Residuals of the nuisance's own columns, each of unit variance if ``scaled``."""
     b = nuisance.read_either_as("number") if scaled else nuisance.read_one_way()
     columns = FeatureMap.fit(Delta(), b.values) if b.is_constant else Encoder.fit(b, scaled=scaled)
-    mean = _regress(embedding, b, given, columns, like and like.mean)
+    mean = regress(embedding, b, given, columns, like and like.mean)
     residuals = Residuals(None, columns, mean, None, exact=False)
     if not scaled:
         return residuals
@@ -170,7 +170,7 @@ def _fit_trend(
     columns = Encoder.fit(nuisance, max_indicators=0)
     if not columns.width or given.is_constant:
         return None
-    mean = _regress(embedding, nuisance, given, columns, like and like.mean)
+    mean = regress(embedding, nuisance, given, columns, like and like.mean)
     if not isinstance(mean, ClassMeans):  # which are cheap, and need every row of a rare class
         rows = spread_rows(len(given), _REFINING_ROWS)
         nuisance, given = nuisance[rows], given[rows]
@@ -178,7 +178,7 @@ def _fit_trend(
     gains = _gains(residuals)
     residuals *= gains
     sizes = Variable(residuals.abs().clamp_max(FENCE), nuisance.schema)
-    spread = _regress(embedding, sizes, given, torch.clone, like and like.spread)
+    spread = regress(embedding, sizes, given, torch.clone, like and like.spread)
     residuals /= _in_chunks(spread, given.values).clamp_min(_LEAST_SPREAD)
     detrended = nuisance.values.index_copy(1, columns.number_columns, residuals)
     return Trend(columns, mean, gains, spread), replace(nuisance, values=detrended), given
@@ -209,7 +209,7 @@ def _with_codes(
     wanted = _covariance_norm(residuals, nuisance, given)
     if not codes.width or not wanted:
         return residuals
-    mean = _regress(embedding, b, given, codes, like and like.as_labels and like.as_labels.mean)
+    mean = regress(embedding, b, given, codes, like and like.as_labels and like.as_labels.mean)
     as_labels, axes = Residuals(None, codes, mean, None, exact=False), b.values.new_ones(())
     if codes.width <= _WHITENED_RANK:
         axes = whitening(_sample(as_labels, b, given), _SOFTNESS, _WHITENED_RANK)
@@ -218,7 +218,7 @@ def _with_codes(
     return replace(residuals, as_labels=replace(as_labels, leading=axes * (wanted / norm) ** 0.5))
 
 
-def _regress(
+def regress(
     embedding: ConditionalMeanEmbedding,
     nuisance: Variable,
     given: Variable,

@@ -5,7 +5,7 @@ that fit the cache, and each strip gives its share of the value and of the gradi
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from circe_torch.kernels import Gaussian, Kernel
 from circe_torch.kernels.grams import Gram, gaussian_blocks
 from circe_torch.kernels.standard import is_plain_gaussian
+from circe_torch.losses.task_gradient import with_gradient
 
 KEPT_ROWS = 2048
 """Up to this many rows, L is computed once and kept. Beyond it memory grows linearly."""
@@ -100,7 +101,7 @@ def pair_sum(x: Tensor, kernel: Kernel, weights: PairWeights, with_norm: bool) -
     else:
         total, gradient = _general_sum(x.detach(), kernel, weights, norm, x.requires_grad)
     if gradient is not None:
-        total = _WithGradient.apply(x, total, gradient)
+        total = with_gradient(x, total, gradient)
     if weights.diagonal is not None:
         total = total + (kernel.diagonal(x) * weights.diagonal).sum()
     return PairSum(total, None if norm is None else norm.result())
@@ -141,13 +142,13 @@ def _gaussian_sum(
     kernel: Gaussian,
     weights: PairWeights,
     norm: _CentredNorm | None,
-    with_gradient: bool,
+    differentiate: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """With P = K∘L and u = x/ℓ, the gradient in u is 2(P − diag(P1))u."""
     lengthscale = kernel.lengthscale_for(x)
     scaled = (x - x.mean(0)) / lengthscale
     gram, ones = gaussian_blocks(scaled), torch.ones_like(x[:, :1])
-    product = _SymmetricProduct(torch.cat([scaled, ones], 1) if with_gradient else ones)
+    product = _SymmetricProduct(torch.cat([scaled, ones], 1) if differentiate else ones)
     for rows, columns, block in weights.strips():
         similarities = gram(rows, columns)
         if norm is not None:
@@ -155,15 +156,15 @@ def _gaussian_sum(
         product.add(rows, columns, similarities.mul_(block))
     pull = product.result()
     row_sums = pull[:, -1:]
-    if not with_gradient:
+    if not differentiate:
         return row_sums.sum(), None
     return row_sums.sum(), pull[:, :-1].addcmul(row_sums, scaled, value=-1).mul_(2 / lengthscale)
 
 
 def _general_sum(
-    x: Tensor, kernel: Kernel, weights: PairWeights, norm: _CentredNorm | None, with_gradient: bool
+    x: Tensor, kernel: Kernel, weights: PairWeights, norm: _CentredNorm | None, differentiate: bool
 ) -> tuple[Tensor, Tensor | None]:
-    total, gradient = x.new_zeros(()), torch.zeros_like(x) if with_gradient else None
+    total, gradient = x.new_zeros(()), torch.zeros_like(x) if differentiate else None
     for rows, columns, block in weights.strips():
         if gradient is None:
             similarities = kernel.gram(x[rows], x[columns]).detach()
@@ -176,21 +177,6 @@ def _general_sum(
             norm.add(rows, columns, similarities)
         total = total + 2 * (similarities * block).sum()
     return total, gradient
-
-
-class _WithGradient(torch.autograd.Function):
-    """Attaches a gradient that was computed along with the value."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, value: Tensor, gradient: Tensor) -> Tensor:
-        ctx.save_for_backward(gradient)
-        return value.clone()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("the penalties have no second derivative: drop create_graph=True")
-        return upstream * ctx.saved_tensors[0], None, None
 
 
 def _sum_of_squares(block: Tensor) -> Tensor:

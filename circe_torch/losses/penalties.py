@@ -6,8 +6,7 @@ from torch import Tensor
 
 from circe_torch.embedding import ConditionalMeanEmbedding
 from circe_torch.inputs import Variable
-from circe_torch.kernels import Kernel
-from circe_torch.losses.base import PenaltyFit
+from circe_torch.kernels import Kernel, Linear
 from circe_torch.losses.conditioning import GivenRows
 from circe_torch.losses.nuisance import NuisanceRows, Residuals, fit_linear_residuals
 from circe_torch.losses.pairs import PairWeights, linear_pair_sum, project_out
@@ -158,9 +157,9 @@ class GCM(ResidualPenalty):
         return fit_linear_residuals(embedding, nuisance, given, like, scaled=self.normalize)
 
     def _sums(
-        self, layers: list[Tensor], b: NuisanceRows, c: GivenRows, with_norms: bool
+        self, layers: list[Tensor], b: NuisanceRows, c: GivenRows, known: Tensor | None
     ) -> list[tuple[Tensor, Tensor | None]]:
-        e = b.leading()
+        e = b.leading() if known is None else b.leading() * known
         if not self.normalize:
             basis = c.smoother(self.ridge_, intercept=self.given_kernel is None)
             layers = [x - basis @ (basis.T @ x) for x in layers]
@@ -168,7 +167,9 @@ class GCM(ResidualPenalty):
         def norm(x: Tensor) -> Tensor:
             return linear_pair_sum(x.detach(), x.detach()).clamp_min(0).sqrt()
 
-        return [(linear_pair_sum(x, e), norm(x) * norm(e) if with_norms else None) for x in layers]
+        return [
+            (linear_pair_sum(x, e), norm(x) * norm(e) if self.normalize else None) for x in layers
+        ]
 
     def _pair_count(self, n: int) -> int:
         return n * (n - 1)
@@ -177,5 +178,6 @@ class GCM(ResidualPenalty):
     def _standardises(self) -> bool:
         return self.normalize
 
-    def _waves(self, fit: PenaltyFit) -> int:
-        return 0
+    @property
+    def moment_kernel(self) -> Kernel:
+        return Linear()

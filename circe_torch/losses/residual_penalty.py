@@ -2,32 +2,72 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from circe_torch.embedding import ConditionalMeanEmbedding
-from circe_torch.inputs import Variable, varying_columns
-from circe_torch.kernels import Kernel, Stationary
-from circe_torch.kernels.grams import product
-from circe_torch.losses.base import Measurement, Penalty, PenaltyFit, mean_over_layers
-from circe_torch.losses.conditioning import MOMENT_COLUMNS, Classes, GivenRows, fit_conditioning
-from circe_torch.losses.features import moment_features, standardise
-from circe_torch.losses.nuisance import NuisanceRows, Residuals, fit_residuals
-from circe_torch.losses.pairs import PairWeights, centre, linear_pair_sum, pair_sum
-from circe_torch.sampling import chunks, subsample
+from circe_torch.inputs import Variable, centre_and_scale, varying_columns
+from circe_torch.kernels import Kernel, Linear, Stationary
+from circe_torch.kernels.grams import inner_products, product
+from circe_torch.losses.base import Batch, Penalty, PenaltyFit
+from circe_torch.losses.conditioning import Conditioning, GivenRows, fit_conditioning
+from circe_torch.losses.features import standardise
+from circe_torch.losses.lookup import Function
+from circe_torch.losses.nuisance import NuisanceRows, Residuals, fit_residuals, regress
+from circe_torch.losses.pairs import PairWeights, centre, pair_sum
+from circe_torch.losses.probes import (
+    Directions,
+    ProbeRows,
+    Probes,
+    fit_directions,
+    fit_probes,
+    with_table,
+)
+from circe_torch.sampling import chunks, spread_rows
 from circe_torch.state import record
 
 _CHOSEN = ("nuisance_kernel", "given_kernel", "ridge")
+_PROBE_ROWS, _PROBE_ENTRIES = 20_000, 2**23  # enough to weigh the probes by, in at most 64 MB
+_CLASSIFIER_GRADIENT = 0.3  # the usual size of a cross-entropy's, on a row's logits
 
 
 @record
 class NuisanceFit:
-    """The nuisance's residuals, and two facts about the fitting rows that `AutoWeight` needs."""
+    """The nuisance's residuals, and what `AutoWeight` needs beside them.
+
+    Attributes:
+        rows: How many fitting rows had a known nuisance.
+        directions: Further functions of the nuisance, and their regression on ``given``.
+        probes: None in a state of format 1, until the first batch has weighed them.
+        gradient: The task's gradient on a row, as far as ``given`` suggests it.
+    """
 
     residuals: Residuals
-    moment_scale: float
     rows: int
+    directions: tuple[Directions, Function] | None = None
+    probes: Probes | None = None
+    gradient: float = _CLASSIFIER_GRADIENT
+
+    def probe_inputs(self, nuisance: Tensor, given: Tensor) -> list[Tensor]:
+        """The residuals of the kernel's features, and those of the directions."""
+        components = self.residuals(nuisance, given, nuisance.dtype).leading()
+        if self.directions is None:
+            return [components, components[:, :0]]
+        directions, mean = self.directions
+        return [components, directions(nuisance) - mean(given)]
+
+    def probe_rows(
+        self, conditioning: Conditioning, nuisance: Tensor, given: Tensor, dtype: torch.dtype
+    ) -> ProbeRows:
+        """The probes of a batch, in which NaN marks an unknown row."""
+        assert self.probes is not None
+        if self.probes.table is not None:
+            return self.probes.look_up(nuisance, given, dtype)
+        known = (nuisance.sum(1) + given.sum(1)).isfinite()
+        residuals = torch.cat(self.probe_inputs(nuisance, given), 1).to(dtype)
+        return self.probes(residuals, conditioning.basis(given).to(dtype), known)
 
 
 class ResidualPenalty(Penalty):
@@ -82,17 +122,69 @@ class ResidualPenalty(Penalty):
             return torch.cat([part.leading().square().sum(1) for part in parts])
 
         conditioning = fit_conditioning(given, kernel, spread)
-        b, c = subsample(nuisance.values, 1024), subsample(given.values, 1024)
-        sample = residuals(b, c, b.dtype)
-        if not sample.leading().shape[1] and not nuisance.is_constant:
+        fit = NuisanceFit(residuals, len(nuisance))
+        if not given.schema.labels and given.schema.width:  # a squared error's has these units
+            fit = replace(fit, gradient=float(centre_and_scale(given.values)[1].norm()))
+        return self._with_probes(fit, conditioning, embedding, nuisance, given), conditioning
+
+    def _with_probes(
+        self,
+        fit: NuisanceFit,
+        conditioning: Conditioning,
+        embedding: ConditionalMeanEmbedding,
+        nuisance: Variable,
+        given: Variable,
+    ) -> NuisanceFit:
+        components = fit.probe_inputs(nuisance.values[:1], given.values[:1])[0].shape[1]
+        width = components + nuisance.schema.width + conditioning.basis(given.values[:1]).shape[1]
+        rows = spread_rows(len(given), min(_PROBE_ROWS, _PROBE_ENTRIES // width))
+        b, c = nuisance[rows], given.values[rows]
+        basis, found = conditioning.basis(c), None
+        if not components and not nuisance.is_constant:
             warnings.warn(
                 "given determines the nuisance, so any features are independent of the nuisance "
                 "given it, and the penalty is zero",
-                stacklevel=5,
+                stacklevel=7,
             )
-        terms = self._moment_terms(sample, conditioning(c, c.dtype))
-        size = float(linear_pair_sum(terms, terms).clamp_min(0).sqrt()) / len(terms)
-        return NuisanceFit(residuals, size**-0.5 if size else 0.0, len(nuisance)), conditioning
+        elif components and self.nuisance_kernel is None:
+            found = fit_directions(
+                b, basis, conditioning, not isinstance(self.moment_kernel, Linear)
+            )
+        if found is not None:
+            mean = regress(embedding, nuisance, given, found[0], fit.residuals.regression)
+            fit = replace(fit, directions=(found[0], mean))
+        strengths = c.new_empty(0) if found is None else found[1]
+        inputs = fit.probe_inputs(b.values, c)
+        probes = fit_probes(
+            inputs[0], inputs[1], strengths, basis, conditioning, self._weighs_pairs
+        )
+        fit = replace(fit, probes=probes)
+
+        def rows_of(cells: Tensor) -> Tensor:
+            split = nuisance.schema.width
+            parts = fit.probe_rows(conditioning, cells[:, :split], cells[:, split:], cells.dtype)
+            return torch.cat([parts.probes, parts.basis, parts.known[None]])
+
+        if given.is_constant and given.schema.width:  # whose column the cells would lack
+            return fit
+        return replace(fit, probes=with_table(probes, nuisance, conditioning, rows_of))
+
+    def probed(self, batch: Batch) -> PenaltyFit:
+        """The fit, with probes: a state of format 1 has none, and gets them from ``batch``."""
+        fit = self.fitted(batch.nuisance.device)
+        if fit.nuisance.probes is None:
+            known = batch.nuisance.isfinite().all(1)
+            b, c = batch.nuisance[known], batch.given[known]
+            components, none = fit.nuisance.probe_inputs(b, c)
+            basis, strengths = fit.given.basis(c), c.new_empty(0)
+            probes = fit_probes(components, none, strengths, basis, fit.given, self._weighs_pairs)
+            self.store(fit := replace(fit, nuisance=replace(fit.nuisance, probes=probes)))
+        return fit
+
+    @property
+    def moment_kernel(self) -> Kernel | None:
+        """The kernel whose features of the model's features `AutoWeight` uses; None for its own."""
+        return self.feature_kernel
 
     def _fit_residuals(
         self,
@@ -103,9 +195,8 @@ class ResidualPenalty(Penalty):
     ) -> Residuals:
         return fit_residuals(embedding, nuisance, given, like)
 
-    def _measure(
-        self, layers: list[Tensor], fit: PenaltyFit, nuisance: Tensor, given: Tensor, steering: bool
-    ) -> Measurement:
+    def _measure(self, fit: PenaltyFit, batch: Batch, known: Tensor | None) -> list[Tensor]:
+        layers, nuisance, given = batch
         dtype = layers[0].dtype
         with torch.no_grad():
             b, c = fit.nuisance.residuals(nuisance, given, dtype), fit.given(given, dtype)
@@ -114,29 +205,23 @@ class ResidualPenalty(Penalty):
             scaled = [standardise(x, c.residual if self.normalize else None) for x in layers]
             varied = varying_columns(nuisance).any()  # false in a batch of a single group
             layers, flags = [x.values for x in scaled], [x.varies & varied for x in scaled]
-        sums = self._sums(layers, b, c, with_norms=self.normalize or steering)
-        terms = None
-        if steering and self.normalize:
-            terms = self._moment_terms(b, c)
-            terms = (terms - terms.mean(0)).mul_(fit.nuisance.moment_scale / len(given))
-        parts = []
-        for x, varies, (total, norm) in zip(layers, flags, sums, strict=True):
-            alignment = None if norm is None else total * torch.where(norm > 0, varies / norm, 0)
-            value = alignment if self.normalize else total * varies / self._pair_count(len(x))
-            moments = None if terms is None else moment_features(x, self._waves(fit)).T @ terms
-            assert value is not None
-            parts.append(Measurement(value, alignment, moments))
-        return mean_over_layers(parts)
+        return [
+            total * varies / self._pair_count(len(given))
+            if norm is None
+            else total * torch.where(norm > 0, varies / norm, 0)
+            for varies, (total, norm) in zip(flags, self._sums(layers, b, c, known), strict=True)
+        ]
 
     def _sums(
-        self, layers: list[Tensor], b: NuisanceRows, c: GivenRows, with_norms: bool
+        self, layers: list[Tensor], b: NuisanceRows, c: GivenRows, known: Tensor | None
     ) -> list[tuple[Tensor, Tensor | None]]:
-        """For each layer, the sum over pairs and the product of its two matrices' norms."""
+        """For each layer the sum over pairs, and to normalise it, its two matrices' norms."""
         with torch.no_grad():
             gram = product(b.gram(), c.gram()) if self._weighs_pairs else b.gram()
+            gram = gram if known is None else product(gram, inner_products(known, known))
             weights = PairWeights(gram, layers[0])
-            size = self._centre(weights, c, layers[0], with_norms)
-        sums = [pair_sum(x, self._kernel_for(x), weights, with_norms) for x in layers]
+            size = self._centre(weights, c, layers[0], self.normalize)
+        sums = [pair_sum(x, self._kernel_for(x), weights, self.normalize) for x in layers]
         return [(total, None if norm is None else norm * size) for total, norm in sums]
 
     def _centre(self, weights: PairWeights, c: GivenRows, like: Tensor, with_norm: bool) -> Tensor:
@@ -147,15 +232,6 @@ class ResidualPenalty(Penalty):
 
     def _pair_count(self, n: int) -> int:
         return n * (n - 3)
-
-    def _waves(self, fit: PenaltyFit) -> int:
-        if self.feature_kernel is not None:
-            return 0
-        # A classifier's scores get thresholded, so their distributions must match in detail.
-        return 3 if isinstance(fit.given, Classes) else 1
-
-    def _moment_terms(self, b: NuisanceRows, c: GivenRows) -> Tensor:
-        return c.interact(b.leading()) if self._weighs_pairs else b.leading()[:, :MOMENT_COLUMNS]
 
     def extra_repr(self) -> str:
         if not self.is_fitted:

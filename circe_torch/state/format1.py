@@ -53,6 +53,8 @@ def _terms(numbers: Tensor, centre: Tensor, scale: Tensor, **rest: Any) -> Any:
 
 UPGRADES: dict[str, Callable[..., Any]] = {
     "Schema": _schema,
+    "NuisanceFit": lambda residuals, rows, **_: RECORDS["nuisance_fit"](residuals, rows),
+    "Controller": lambda log_weight, **_: RECORDS["controller"](log_weight.exp(), {}),
     "Columns": _renamed(
         "encoder", numbers="number_columns", labels="label_columns", classes="labels"
     ),

@@ -2,12 +2,16 @@
 
 import copy
 import io
+import re
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
 from circe_torch import CIRCE, GCM, HSCIC, HSIC, KCI, AutoWeight
+from circe_torch.kernels import Gaussian, Laplace
+from circe_torch.losses.multiplier import MAX_PUSH
 
 
 def draw(rows=4000):
@@ -43,52 +47,118 @@ def warm():
 
 
 def step(penalty, features, nuisance, target):
+    features = features.detach().requires_grad_()
     value = penalty(features, nuisance, given=target)
-    return value.detach(), torch.autograd.grad(value, features)[0], penalty.weight
+    ((features - target).square().mean() + value).backward()
+    return value.detach(), features.grad, penalty.weight, penalty.dependence
 
 
-@pytest.mark.parametrize(("make", "loss_scale"), [(CIRCE, 1), (KCI, 1), (HSIC, 1), (GCM, 100)])
-def test_the_shortcut_is_dropped(make, loss_scale):
+@pytest.mark.parametrize(
+    ("make", "loss_scale"),
+    [
+        (CIRCE, 1),
+        (CIRCE, 1e-5),
+        (KCI, 1e6),
+        (HSIC, 1),
+        (GCM, 100),
+        (lambda: CIRCE(feature_kernel=Laplace(), nuisance_kernel=Gaussian(2.0)), 1),
+    ],
+)
+def test_the_shortcut_is_dropped_whatever_the_units_of_the_loss(make, loss_scale):
     data = draw()
     penalty = AutoWeight(make()).fit(data[2], given=data[1])
-    honest, shortcut = fit_line(penalty, *data, 300 if loss_scale == 1 else 600, loss_scale)
+    honest, shortcut = fit_line(penalty, *data, 400, loss_scale)
     assert abs(shortcut) < 0.15  # plain training gives it 0.83
     assert honest > 0.65
 
 
-def test_tolerance_leaves_that_much_correlation():
+def test_tolerance_leaves_that_much_correlation_and_dependence_reads_it():
     data = draw()
     penalty = AutoWeight(GCM(), tolerance=0.4).fit(data[2], given=data[1])
-    honest, shortcut = fit_line(penalty, *data, steps=500)
+    honest, shortcut = fit_line(penalty, *data, steps=600)
     correlation = 0.2 * shortcut / torch.hypot(0.2 * shortcut, 0.5 * honest)
-    assert correlation.item() == pytest.approx(0.4, abs=0.08)
+    assert correlation.item() == pytest.approx(0.4, abs=0.06)
+    assert penalty.dependence.item() == pytest.approx(correlation.item(), abs=0.06)
 
 
-@pytest.mark.parametrize("normalize", [True, False])
-def test_the_weight_follows_the_evidence(normalize):
-    _, target, nuisance = draw(1000)
-    calm = AutoWeight(GCM(normalize=normalize)).fit(nuisance, given=target)
-    alarmed, first, unrelated = copy.deepcopy(calm), calm.weight, torch.randn(1000)
-    for rows in torch.randint(1000, (120, 64)):
-        calm(unrelated[rows], nuisance[rows], given=target[rows])
-        alarmed(nuisance[rows], nuisance[rows], given=target[rows])
-    assert calm.weight < first < alarmed.weight / 100
+@pytest.mark.parametrize("rows", [1, 16, 512])
+@pytest.mark.parametrize("correlation", [0.0, 0.6])
+def test_dependence_is_the_partial_correlation_in_batches_of_any_size(correlation, rows):
+    group, target = torch.randint(2, (2, 8000))
+    features = (
+        3 * target + correlation * (2 * group - 1) + (1 - correlation**2) ** 0.5 * torch.randn(8000)
+    )
+    penalty = AutoWeight(CIRCE()).fit(group, given=target)
+    for batch in torch.randint(8000, (int(800 / rows**0.5), rows)):
+        penalty(features[batch], group[batch], given=target[batch])
+    assert penalty.dependence.item() == pytest.approx(correlation, abs=0.1)
 
 
-def test_the_value_is_the_weight_times_the_penalty(warm):
+@pytest.mark.parametrize("link", [lambda x: x, torch.sigmoid, lambda x: x[:, 0].double().tanh()])
+@pytest.mark.parametrize("scale", [1e-4, 1e4])
+def test_the_push_is_a_bounded_multiple_of_the_tasks_gradient(link, scale):
+    group, target = torch.randint(2, (2, 256))
+    logits = (group + target + torch.randn(256))[:, None].requires_grad_()
+    penalty = AutoWeight(CIRCE()).fit(group, given=target)
+
+    def task(output):
+        return scale * nn.functional.binary_cross_entropy_with_logits(output[:, 0], target.float())
+
+    (alone,) = torch.autograd.grad(task(logits), logits)
+    for _ in range(150):  # the logits never give way
+        output, logits.grad = logits * 1, None
+        (task(output) + penalty(link(output), group, given=target)).backward()
+    ratio = (logits.grad - alone).norm() / alone.norm()
+    assert 1 < penalty.push <= MAX_PUSH
+    assert ratio.item() == pytest.approx(penalty.push.item(), rel=0.05)
+
+
+def test_two_penalties_do_not_take_each_other_for_the_task():
+    first, second, target = torch.randint(2, (3, 256))
+    logits = (first + second + torch.randn(256)).requires_grad_()
+    pairs = [(AutoWeight(CIRCE()).fit(b, given=target), b) for b in (first, second)]
+    for _ in range(100):
+        output = logits * 1
+        terms = [penalty(output, b, given=target) for penalty, b in pairs]
+        ((output * (2 * target - 1)).mean() + sum(terms)).backward()  # 1 on every row
+    for penalty, _ in pairs:
+        assert penalty.weight.item() == pytest.approx(penalty.push.item(), rel=0.01)
+
+
+def test_a_constraint_that_cannot_be_met_is_reported_once():
+    group, target = torch.randint(2, (2, 128))
+    features, penalty = group + 0.3 * torch.randn(128), AutoWeight(CIRCE()).fit(group, given=target)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(1000):
+            penalty(features, group, given=target)
+    (warning,) = caught
+    assert re.search(r"correlation of 0\.(8\d|9[01])", str(warning.message))  # it is 0.86
+    assert "would cost the model more" in str(warning.message)
+    assert warning.filename == __file__
+
+
+def test_in_evaluation_the_value_is_the_weight_times_the_penalty(warm):
     penalty, features, nuisance, target = warm
     expected = penalty.weight * penalty.penalty(features, nuisance, given=target)
-    torch.testing.assert_close(penalty(features, nuisance, given=target), expected)
+    assert expected > 0
+    torch.testing.assert_close(penalty.eval()(features, nuisance, given=target), expected)
 
 
-def test_evaluation_and_nans_leave_no_trace(warm):
+def test_evaluation_leaves_no_trace(warm):
     penalty, features, nuisance, target = warm
     twin = copy.deepcopy(penalty)
-    assert penalty(features * torch.nan, nuisance, given=target).isnan()
-    penalty(features[:3], nuisance[:3], given=target[:3])
+    penalty(features[:0], nuisance[:0], given=target[:0])
     with torch.inference_mode():
         penalty.eval()(features, nuisance, given=target)
     torch.testing.assert_close(step(penalty.train(), *warm[1:]), step(twin, *warm[1:]))
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_batch_that_overflows_shows_in_the_value_and_does_not_poison_the_state(warm, bad):
+    penalty, features, nuisance, target = warm
+    assert step(penalty, features * bad, nuisance, target)[0].isnan()
+    assert all(x.isfinite().all() for x in step(penalty, features, nuisance, target))
 
 
 def test_a_restored_run_goes_on_as_the_original(warm):
@@ -101,13 +171,31 @@ def test_a_restored_run_goes_on_as_the_original(warm):
         torch.testing.assert_close(step(restored, *batch), step(penalty, *batch))
 
 
-def test_other_features_or_a_refit_keep_the_weight(warm):
+def test_each_shape_of_features_keeps_its_own_evidence(warm):
     penalty, features, nuisance, target = warm
+    twin = copy.deepcopy(penalty)
+    assert penalty([features, torch.randn(128, 40)], nuisance, given=target).isfinite()
+    torch.testing.assert_close(step(penalty, *warm[1:]), step(twin, *warm[1:]))
+    for width in range(2, 8):
+        penalty(torch.randn(128, width), nuisance, given=target)
+    with pytest.raises(ValueError, match="pool over the positions"):
+        penalty(torch.randn(128, 8), nuisance, given=target)
+
+
+def test_a_refit_keeps_the_weight(warm):
+    penalty, _, nuisance, target = warm
     weight = penalty.weight
     assert penalty.refit(nuisance, given=target).weight == weight
-    for layers in (features, [features, torch.randn(128, 40)], features):
-        assert penalty(layers, nuisance, given=target).isfinite()
-    assert penalty.weight > weight
+    assert step(*warm)[1].isfinite().all()
+
+
+def test_compiling_in_place_still_sees_the_task(warm):
+    penalty, *batch = warm
+    twin = copy.deepcopy(penalty)
+    torch.compiler.reset()
+    twin.compile(backend="aot_eager", fullgraph=True)
+    for _ in range(3):
+        torch.testing.assert_close(step(twin, *batch), step(penalty, *batch))
 
 
 def test_bad_settings_are_refused():

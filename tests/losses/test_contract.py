@@ -207,7 +207,8 @@ def test_layers_are_averaged(case):
 @pytest.mark.parametrize(
     ("nuisance", "given", "message"),
     [
-        ([1.0, 2, 3, float("nan"), 5], range(5), "nuisance holds NaN in row 3"),
+        ([1.0, 2, 3, float("inf"), 5], range(5), "nuisance holds infinity in row 3"),
+        ([1.0, 2, None, float("nan"), 5], range(5), "nuisance is known in 3 of its 5 rows"),
         (range(5), [1.0, 2, float("inf"), 4, 5], "given holds infinity in row 2"),
         (range(5), range(6), "given has 6 rows, but nuisance has 5"),
         ([], [], "nuisance has no rows"),

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from circe_torch import CIRCE, GCM, HSCIC, HSIC, KCI, AutoWeight
-from circe_torch.state.records import fields_of
+from circe_torch.state.records import leaves
 
 SPLITS = [(32, 32), (50, 14), (12, 0), (2, 1), (3, 3)]
 PENALTIES = [CIRCE, KCI, HSIC, HSCIC, GCM, lambda: AutoWeight(CIRCE())]
@@ -39,9 +39,11 @@ def gradients(rank=None, parallel=False):
                 value = penalty(
                     [output, output[:, 0].tanh()], b[rows], given=None if given is None else c[rows]
                 )
-                value.backward()
+                # As a mean over equal batches would be, once DDP has averaged over the ranks.
+                task = output.square().sum() * (2 if rank is not None else 1) / 64
+                (task + value).backward()
                 results.append((value.detach(), network.weight.grad.clone()))
-    return results, fields_of(penalty.fitted())
+    return results, [x for x in leaves(penalty.fitted()) if isinstance(x, torch.Tensor)]
 
 
 def work(rank, ranks, folder):

@@ -8,7 +8,6 @@ import pytest
 import torch
 from penalty_cases import PENALTIES, assert_same, draw, step
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from circe_torch import CIRCE, GCM
 from circe_torch.kernels import Gaussian, OnFeatures
@@ -92,23 +91,8 @@ def test_compile_traces_one_graph(name, labels):
         assert_same(step(compiled, a, b, c), step(penalty, a, b, c))
 
 
-class NoHostReads(TorchDispatchMode):
-    """Fails on the operations that would make the host wait for an accelerator."""
-
-    WAITING = ("_local_scalar_dense", "nonzero", "unique", "equal", "masked_select", "check_errors")
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        assert not any(name in function.__name__ for name in self.WAITING), function
-        return function(*args, **(kwargs or {}))
-
-
-def test_a_step_reads_no_value_back(case):
-    penalty, a, _, b, c = case
-    with NoHostReads():
-        step(copy.deepcopy(penalty).train(), a, b, c)
-
-
-def test_a_step_follows_the_device(case):
+def test_a_step_follows_the_device_and_reads_no_value_back(case):
+    """A meta tensor has no values, so whatever would wait for an accelerator fails on it."""
     penalty, *data = case
     a, _, b, c = (x.to("meta") for x in data)
     assert all(x.is_meta for x in step(copy.deepcopy(penalty).train(), a, b, c))
