@@ -1,11 +1,16 @@
 """The same rows mean the same through every way in, and no option is silently ignored."""
 
+import json
+
+import pandas as pd
 import polars as pl
 import pytest
 import torch
 
-from circe_torch import CIRCE, GCM, HSCIC, KCI, as_numbers
+from circe_torch import CIRCE, GCM, HSCIC, KCI, AutoWeight, as_numbers
+from circe_torch.cli.main import main
 from circe_torch.kernels import Delta, Gaussian
+from circe_torch.testing import kci, split_kci
 
 PENALTIES = pytest.mark.parametrize("make", [CIRCE, GCM, HSCIC])
 
@@ -75,3 +80,59 @@ def test_kci_honours_its_ridge_with_classes():
     weak, strong = (KCI(ridge=ridge).fit(b, given=c) for ridge in (0.01, 100.0))
     assert (weak.ridge_, strong.ridge_) == (0.01, 100.0)
     assert weak(b, b, given=c) != strong(b, b, given=c)
+
+
+@pytest.mark.parametrize("effect", [lambda b: b.float(), lambda b: (b % 2).float()])
+def test_training_removes_a_whole_number_shortcut_whether_amount_or_code(effect):
+    codes = torch.randint(20, (4000,))
+    cue = (effect(codes) - effect(codes).mean()) / effect(codes).std()
+    target = cue + 0.5 * torch.randn(4000)
+    inputs, model = torch.stack([target + 0.5 * torch.randn(4000), cue], 1), torch.nn.Linear(2, 1)
+    penalty = AutoWeight(CIRCE()).fit(codes + 101, given=target)
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    weights = []
+    for rows in torch.randint(4000, (400, 128)):
+        output = model(inputs[rows])[:, 0]
+        loss = (output - target[rows]).square().mean()
+        optimizer.zero_grad()
+        (loss + penalty(output, codes[rows] + 101, given=target[rows])).backward()
+        optimizer.step()
+        weights.append(model.weight[0].tolist())
+    honest, shortcut = torch.tensor(weights[200:]).mean(0)  # without the penalty, 0.5 each
+    assert honest > 0.7 > 0.1 > abs(shortcut)
+
+
+def test_a_refit_keeps_new_text_labels_apart():
+    penalty = CIRCE().fit(["a", "b"] * 20).refit(["c", "d", "a", "a"] * 10)
+    assert penalty.fitted().schema.encode(["d", "c"]).flatten().tolist() == [3, 2]
+
+
+def test_an_unfitted_feature_kernel_is_used():
+    a, b = torch.randn(2, 100)
+    chosen, fitted, default = (
+        CIRCE(feature_kernel=kernel, normalize=False).fit(b)(a + b, b).item()
+        for kernel in (Gaussian(), Gaussian().fit((a + b)[:, None]), None)
+    )
+    assert chosen == pytest.approx(fitted)
+    assert chosen != pytest.approx(default, rel=0.1)
+
+
+def test_hospital_codes_give_one_answer_from_a_file_and_from_arrays(tmp_path, capsys):
+    hospital, outcome = torch.randint(101, 121, (400,)), torch.randint(2, (400,))
+    score = (outcome + 0.7 * (hospital % 2) + torch.randn(400)).double()
+    frame = pd.DataFrame({"score": score, "hospital": hospital, "outcome": outcome})
+    frame.to_csv(tmp_path / "scores.csv", index=False)
+    question = "--features score --nuisance hospital --given outcome --json"
+    main([str(tmp_path / "scores.csv"), *question.split()])
+    from_file = json.loads(capsys.readouterr().out)
+    from_arrays = split_kci(score, hospital, given=outcome)
+    assert from_arrays.rejected
+    assert from_file["p_value"] == from_arrays.p_value
+    assert from_file["statistic"] == pytest.approx(from_arrays.statistic)
+
+
+@pytest.mark.parametrize("test", [split_kci, kci])
+@pytest.mark.parametrize("option", [{"test_share": 0.5}, {"weight_kernel": "tuned"}], ids=str)
+def test_a_split_is_honoured_with_classes(test, option):
+    a, b = torch.randn(2, 200)
+    assert test(a, b, given=torch.arange(200) % 2, **option).settings["rows_tested"] == 100

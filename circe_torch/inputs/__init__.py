@@ -12,8 +12,6 @@ from circe_torch.inputs.scales import centre_and_scale, standardise, tame
 from circe_torch.inputs.schema import Schema, Variable
 from circe_torch.inputs.variables import (
     encode_batch,
-    possible_codes,
-    possible_quantities,
     read,
     read_aligned,
     read_known,
@@ -34,8 +32,6 @@ __all__ = [
     "centre_and_scale",
     "class_codes",
     "encode_batch",
-    "possible_codes",
-    "possible_quantities",
     "read",
     "read_aligned",
     "read_known",

@@ -125,17 +125,6 @@ def with_labels_in(data: Data, columns: Collection[int], name: str) -> Data:
     return Declared(data, tuple("label" if j in columns else "number" for j in positions))
 
 
-def possible_codes(variable: Variable) -> list[int]:
-    """The columns of either kind that are not among the labels, in a narrow variable."""
-    schema = variable.schema
-    return [j for j in schema.either if j not in schema.labels and schema.width <= 2]
-
-
-def possible_quantities(variable: Variable) -> list[int]:
-    """The columns of either kind that are among the labels."""
-    return [j for j in variable.schema.either if j in variable.schema.labels]
-
-
 def _take(parsed: Parsed, mask: Tensor) -> Parsed:
     rows = mask.nonzero()[:, 0].tolist()
     columns = (

@@ -12,12 +12,12 @@ from torch import Tensor
 from circe_torch.inputs import Variable, centre_and_scale
 from circe_torch.inputs.kinds import same_rows
 from circe_torch.kernels.base import Kernel
-from circe_torch.kernels.grams import Gram, gaussian_blocks, gaussian_gram
-from circe_torch.kernels.scales import (
+from circe_torch.kernels.distances import (
     MEDIAN_ROWS,
     median_positive,
     squared_distances,
 )
+from circe_torch.kernels.grams import Gram, gaussian_blocks, gaussian_gram
 from circe_torch.sampling import subsample
 from circe_torch.state import record
 

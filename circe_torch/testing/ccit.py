@@ -11,7 +11,7 @@ import numpy as np
 from circe_torch.checks import check_alpha, check_seed
 from circe_torch.embedding.estimators import seeded_clone
 from circe_torch.inputs import Data, read_variables
-from circe_torch.testing.ccit_twins import Rows
+from circe_torch.testing.ccit_twins import PreparedRows
 from circe_torch.testing.result import IndependenceResult, describe_variables
 
 MIN_ROWS = 30
@@ -64,7 +64,7 @@ def ccit(
         settings["compared"] = False
         return IndependenceResult("CCIT", 1.0, 0.0, alpha, len(x), settings=settings, **described)
 
-    prepared, generator = Rows.prepare(x, y, z), np.random.default_rng(seed % 2**64)
+    prepared, generator = PreparedRows.prepare(x, y, z), np.random.default_rng(seed % 2**64)
     splits = [_run_split(prepared, classifier, generator) for _ in range(repeats)]
     p_value = float(np.median([split.p_value for split in splits])) * min(repeats, 2)
     middle = sorted(splits)[repeats // 2]
@@ -95,7 +95,7 @@ class _Split(NamedTuple):
     accuracy_without_features: float
 
 
-def _run_split(prepared: Rows, classifier: Any, generator: np.random.Generator) -> _Split:
+def _run_split(prepared: PreparedRows, classifier: Any, generator: np.random.Generator) -> _Split:
     from scipy import sparse, stats
     from sklearn.base import clone
 

@@ -55,7 +55,7 @@ class _Regressed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rows:
+class PreparedRows:
     """All rows, ready to be split.
 
     Attributes:
@@ -72,7 +72,7 @@ class Rows:
     quality: dict[str, float]
 
     @staticmethod
-    def prepare(features: Variable, nuisance: Variable, given: Variable) -> "Rows":
+    def prepare(features: Variable, nuisance: Variable, given: Variable) -> "PreparedRows":
         x, y = _Regressed.prepare(features, given), _Regressed.prepare(nuisance, given)
         # Equal integers are nearest neighbours whether they are codes or amounts.
         numbers, labels = map(
@@ -84,7 +84,7 @@ class Rows:
         places = np.hstack([spread, LABEL_WEIGHT * labels, PREDICTION_WEIGHT * predicted])
         quality = {} if given.is_constant else {"features": x.quality, "nuisance": y.quality}
         context = np.hstack([numbers, labels, predicted])
-        return Rows(x, y, context, places, _array(class_codes(given.values)), quality)
+        return PreparedRows(x, y, context, places, _array(class_codes(given.values)), quality)
 
     def twins(self, rows: np.ndarray) -> Twins:
         neighbours = nearest_neighbours(self.places[rows], self.ties[rows])

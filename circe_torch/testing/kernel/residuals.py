@@ -11,8 +11,8 @@ from circe_torch.embedding import ConditionalMeanEmbedding
 from circe_torch.embedding.ridge import ridge_factor
 from circe_torch.inputs import Encoder, Kind, Variable, centre_and_scale, tame
 from circe_torch.kernels import Kernel, fit_kernel
+from circe_torch.kernels.distances import median_positive
 from circe_torch.kernels.grams import gaussian_gram
-from circe_torch.kernels.scales import median_positive
 from circe_torch.kernels.spectrum import principal_axes
 from circe_torch.sampling import chunks, subsample
 from circe_torch.testing.kernel.arguments import require_sight
