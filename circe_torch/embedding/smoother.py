@@ -80,7 +80,7 @@ class ClassSmoother(Smoother):
 
     def residual(self, outputs: Tensor) -> Tensor:
         means = class_means(outputs[: self.fitting], self.codes[: self.fitting], self.classes)
-        return (outputs - means[self.codes]) * self.seen[:, None]
+        return (-means)[self.codes].add_(outputs).mul_(self.seen[:, None])
 
     def overlap(self) -> Tensor:
         overlap, rest = super().overlap(), slice(self.fitting, None)
@@ -115,47 +115,53 @@ class DenseSmoother(Smoother):
 
 
 class LowRankSmoother(Smoother):
-    """The same on features F with FFᵀ ≈ K, as S = ZZᵀ. What F leaves of K counts as missed."""
+    """The same on features F with FFᵀ ≈ K, as S = ZZᵀ. What F leaves of K counts as missed.
+
+    With FᵀF = V diag(s) Vᵀ over the fitting rows, Z = FV diag(s + λ)^(−1/2).
+    """
 
     def __init__(self, kernel: RegressionKernel, given: Tensor, fitting: int) -> None:
         self.fitting = fitting
-        gram, rank, left_out = self._store_features(kernel, given)
-        identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
-        root = torch.linalg.solve_triangular(ridge_factor(gram, RIDGE).T, identity, upper=True)
-        inner = identity - RIDGE * root.T @ root  # ZᵀZ over the fitting rows
-        self.missed = left_out + RIDGE * float(inner.trace() - inner.square().sum())
-        self.freedom = rank - RIDGE * root[:rank, :rank].square().sum().item()
-        root, inner = root.to(self.factor), inner.to(self.factor)
+        budget = min(640, max(320, round(36 * fitting**0.25)))
+        max_rank = budget + kernel.design.classes + kernel.design.columns
+        basis, features = factorise(kernel, given, max_rank, 0.1 / fitting**0.5)
+        gram = self._store_features(kernel, basis, given, features)
+        spectrum, axes = torch.linalg.eigh(gram)
+        root = axes * (spectrum.clamp_min_(0) + RIDGE).rsqrt()
+        kept = spectrum / (spectrum + RIDGE)  # the eigenvalues of S
+        few = subsample(given[:fitting], 500)
+        left_out = fitting * (kernel.diagonal(few) - basis(few).square().sum(1)).mean().clamp_min(0)
+        self.missed = float(left_out + RIDGE * kept @ (1 - kept))
+        own = torch.linalg.eigvalsh(gram[: basis.rank, : basis.rank]).clamp_min(0)
+        self.freedom = (own / (own + RIDGE)).sum().item()
+        root, kept = root.to(self.factor), kept.to(self.factor)
         norms, self.variance = given.new_empty(2, len(given))
         for chunk in self.chunks:
             self.factor[chunk] = block = self.factor[chunk] @ root
-            norms[chunk] = block.square().sum(1)
-            self.variance[chunk] = 1 + (block @ inner).mul_(block).sum(1)
+            norms[chunk], self.variance[chunk] = block.square_().sum(1), 1 + block @ kept
         self.leverage = norms[:fitting]
         self.variance[:fitting] -= 2 * self.leverage
         self.variance.clamp_min_(1e-6)
 
-    def _store_features(self, kernel: RegressionKernel, given: Tensor) -> tuple[Tensor, int, float]:
-        """Keep F as the factor. Returns FᵀF, how many features are K's, and tr(K − FFᵀ)."""
-        budget = min(640, max(320, round(36 * self.fitting**0.25)))
-        max_rank = budget + kernel.design.classes + kernel.design.columns
-        basis, features = factorise(kernel, given, max_rank, 0.1 / self.fitting**0.5)
+    def _store_features(
+        self, kernel: RegressionKernel, basis: FeatureMap, given: Tensor, features: Tensor | None
+    ) -> Tensor:
+        """Keep F, and the spare features after it, as the factor. Returns FᵀF."""
         spare = _SpareFeatures(kernel.design, given, self.fitting)
         rank = basis.rank + spare(given[:1]).shape[1]
-        self.chunks = list(chunks(len(given), rank))
+        self.chunks = list(chunks(len(given), 2 * rank))
         mild = kernel.diagonal(basis.pivots).median() < 10 * FLOAT32_SIGNAL
         huge = len(given) * rank >= 2**26  # memory then counts for more than the last digits
         stored = fastest_float(given.device) if mild or huge else given.dtype
         self.factor = given.new_empty(len(given), rank, dtype=stored)
-        gram, left_out = given.new_zeros(rank, rank), 0.0
+        gram = given.new_zeros(rank, rank)
         for chunk in self.chunks:
             block = basis(given[chunk]) if features is None else features[chunk]
-            self.factor[chunk] = torch.cat([block, spare(given[chunk])], 1)
+            self.factor[chunk, : basis.rank] = block
+            self.factor[chunk, basis.rank :] = spare(given[chunk])
             fitted = self.factor[: self.fitting][chunk].to(gram)
             gram.addmm_(fitted.T, fitted)
-            total = kernel.diagonal(given[: self.fitting][chunk]).sum()
-            left_out += float(total - block[: len(fitted)].square().sum())
-        return gram, basis.rank, max(left_out, 0.0)
+        return gram
 
     def residual(self, outputs: Tensor) -> Tensor:
         residual = outputs - outputs[: self.fitting].mean(0)

@@ -49,7 +49,7 @@ def variance_shortfall(a: Residuals, b: Residuals) -> float:
     When two rare events happen never to coincide, the products look far steadier than they are,
     and a bootstrap that believed them would reject.
     """
-    first, second = a.features.square().sum(1), b.features.square().sum(1)
+    first, second = a.features.norm(dim=1).square(), b.features.norm(dim=1).square()
     by_a = a.spread @ second * first.sum() / a.spread.sum()
     by_b = b.spread @ first * second.sum() / b.spread.sum()
     ratio = ((by_a + by_b) / (2 * first @ second)).nan_to_num(1, 1)
@@ -62,4 +62,4 @@ def _design_effect(residuals: Residuals, split: Split) -> float:
         return 1.0
     sums = residuals.features.new_zeros(int(split.groups.max()) + 1, residuals.width)
     sums.index_add_(0, split.groups[split.tested], residuals.features)
-    return max(1.0, (sums.square().sum() / residuals.features.square().sum()).item())
+    return max(1.0, (sums.norm() / residuals.features.norm()).item() ** 2)

@@ -49,7 +49,7 @@ class Factor:
 
     @cached_property
     def diagonal(self) -> Tensor:
-        return self.features.square() @ self.signs
+        return torch.cat([rows.square() @ self.signs for rows in self.features.split(2**15)])
 
     @cached_property
     def size(self) -> float:

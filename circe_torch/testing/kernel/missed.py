@@ -21,7 +21,7 @@ HIDDEN_RATIO, MAX_HIDDEN = 1.5, 0.5
 """Curves too thinly spread to be fitted may hold 1.5 times the variance of those that were found,
 up to half of the noise's."""
 
-NEIGHBOUR_ROWS, NEIGHBOUR_COLUMNS, NEIGHBOURS = range(500, 60_000), 6, 3
+NEIGHBOUR_ROWS, NEIGHBOUR_COLUMNS, NEIGHBOURS = range(500, 40_000), 6, 3
 """Tuning has itself seen fewer rows than this. In more columns, no two rows are near."""
 
 CHANCE, NEIGHBOUR_MARGIN = 2.0, 2.5

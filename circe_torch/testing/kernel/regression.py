@@ -73,15 +73,18 @@ class Regression:
 
     def factor(self, name: str, outputs: Tensor, scale: Tensor | float = 1.0) -> Residuals:
         """The residuals of the test's own rows, each row multiplied by its ``scale``."""
-        scale = scale * torch.ones_like(self.variance)
-        pieces = [r * scale[i] for r, i in zip(self._by_part(outputs), self.rows, strict=True)]
-        features, held_out, own = self._merge(pieces), self.sample.held_out, slice(self.sample.rows)
+        pieces, held_out, own = (
+            self._by_part(outputs),
+            self.sample.held_out,
+            slice(self.sample.rows),
+        )
+        features = self._merge(pieces).mul_(scale)
         missed, overlap, spread = self._diagnose(features)
         signs = torch.ones_like(features[0])
         if len(held_out) and len(pieces) == 2:
             difference = torch.zeros_like(features)
             difference[held_out] = (pieces[0][-len(held_out) :] - pieces[1][-len(held_out) :]) / 2
-            features = torch.stack([features, difference], 2).flatten(1)
+            features = torch.stack([features, difference * scale], 2).flatten(1)
             signs = torch.stack([signs, -signs], 1).flatten()
         return Residuals(
             name, features[own], signs, missed=missed, overlap=overlap[own], spread=spread[own]
@@ -116,7 +119,7 @@ class Regression:
         if len(self.sample.held_out):  # the bound is for fitting rows, which are predicted better
             missed, spread = _regress_again(self.sample, residual)
             return max(missed, self.missed), overlap[:, 0], spread
-        size = residual.square().sum(1, keepdim=True)
+        size = residual.norm(dim=1, keepdim=True).square()
         return self.missed, overlap[:, 0], (size - self.residual(size))[:, 0]
 
 
