@@ -198,8 +198,11 @@ class _SpareFeatures:
         return smooth if smooth.shape[1] else smooth.new_zeros(len(smooth), 1)
 
 
-def tune_smoother(given: Variable, outputs: Tensor, quick: bool = False) -> RegressionKernel | None:
-    """The kernel for regressing (n, p) ``outputs`` on ``given``, or None for class means."""
+def tune_smoother(given: Variable, outputs: Tensor, faint: bool = False) -> RegressionKernel | None:
+    """The kernel for regressing (n, p) ``outputs`` on ``given``, or None for class means.
+
+    A signal that is known to be ``faint`` beside its noise is tuned on more rows.
+    """
     if has_classes(given):
         return None
     design = Design.fit(given)
@@ -209,7 +212,7 @@ def tune_smoother(given: Variable, outputs: Tensor, quick: bool = False) -> Regr
             f"of {MAX_CLASSES}"
         )
     base, each, most = TUNING_ROWS
-    rows = tuning_rows(len(given), min(base + each * given.schema.width, most // (1 + quick)))
+    rows = tuning_rows(len(given), most if faint else min(base + each * given.schema.width, most))
     kernel, columns = tune(design, given.values, outputs, rows), max(design.columns, 1)
     # Lines and labels are cheap to fit in full, unless the labels are integers that seldom recur.
     additive, sparse = kernel.additive.clone(), 8 * design.classes > len(given)

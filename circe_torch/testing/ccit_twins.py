@@ -41,7 +41,7 @@ class _Regressed(NamedTuple):
         """Subtract what ``given`` predicts, or the features would help as a proxy for it."""
         numbers, labels = _encode(variable)
         values = torch.cat([numbers, standardise(labels)], 1)
-        smoother = make_smoother(tune_smoother(given, values, quick=True), given.values, len(given))
+        smoother = make_smoother(tune_smoother(given, values), given.values, len(given))
         in_sample = smoother.residual(values)
         residual = in_sample / (1 - smoother.leverage[:, None]).clamp_min(1e-6)  # leave-one-out
         # A leave-one-out prediction would jump with the row's own value, and neighbours matched

@@ -4,12 +4,15 @@ import json
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
+from circe_torch import ConditionalMeanEmbedding
+from circe_torch.kernels import Gaussian
 from circe_torch.testing import RegressionCache, gcm, hsic, kci, split_kci, weighted_gcm
 
 every_test = pytest.mark.parametrize("run", [split_kci, kci, gcm, weighted_gcm])
@@ -237,3 +240,28 @@ def test_a_test_that_cannot_reject_says_so():
         split_kci(a, a, draws=10)
     with pytest.raises(ValueError, match="alpha must be at least"):
         split_kci(a, a, alpha=1e-7)
+
+
+@pytest.mark.parametrize("run", [hsic, split_kci, gcm])
+def test_a_code_for_missing_scores_hides_no_gap(run):
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        group = rng.random(300) < 0.5
+        scores = np.where(rng.random(300) < 0.1, -9999, 2 * group + rng.normal(size=300))
+        assert run(scores, group).p_value == 0.001
+
+
+@pytest.mark.parametrize("lengthscale", [1e-9, 1e-3, 1e9])
+@pytest.mark.parametrize("role", ["kernel", "given_kernel"])
+def test_a_kernel_that_sees_nothing_is_refused(lengthscale, role):
+    a, b, c = sample()
+    blind = ConditionalMeanEmbedding(**{role: Gaussian(lengthscale)})
+    with pytest.raises(ValueError, match="sees nothing"):
+        split_kci(a, b, given=c, feature_embedding=blind)
+
+
+def test_a_result_prints_in_any_encoding():
+    a, b, c = sample()
+    result = split_kci(a, b, given=c)
+    assert str(result).isascii()
+    assert str(replace(result, p_value=0.5, inconclusive=True)).isascii()

@@ -70,11 +70,13 @@ class Residuals(Factor):
         missed: The largest share of their variance that may be signal, E‖δ‖² / E‖E‖².
         overlap: (n,) each row's sum of squared correlations with the others, through the fit.
         spread: (n,) what ``given`` predicts of each row's ‖E‖².
+        partner: If set, the only factor of the other variable that this one meets.
     """
 
     missed: float = field(kw_only=True)
     overlap: Tensor = field(kw_only=True)
     spread: Tensor = field(kw_only=True)
+    partner: str | None = None
 
     def at(self, rows: Tensor) -> Self:
         return replace(super().at(rows), overlap=self.overlap[rows], spread=self.spread[rows])

@@ -49,9 +49,9 @@ def missed_share(
 def _expected(smoother: Smoother) -> float:
     """margin · tr(QKQ) / tr(Q²): what Q leaves of a draw from the kernel K, over its noise.
 
-    The margin is min((degrees of freedom / 50)³, 12).
+    The margin is (degrees of freedom / 50)³, kept between 1 and 12.
     """
-    margin = min((smoother.freedom / SIMPLE_FIT) ** 3, MAX_MARGIN)
+    margin = min(max((smoother.freedom / SIMPLE_FIT) ** 3, 1), MAX_MARGIN)
     return margin * smoother.missed / smoother.variance[: smoother.fitting].sum().item()
 
 

@@ -29,8 +29,8 @@ class Regression:
         missed: The largest share of the residuals' variance that may be signal.
     """
 
-    def __init__(self, sample: Sample, outputs: Tensor, quick: bool = False) -> None:
-        self.sample, self.kernel = sample, _tuned_kernel(sample, outputs, quick)
+    def __init__(self, sample: Sample, outputs: Tensor, faint: bool = False) -> None:
+        self.sample, self.kernel = sample, _tuned_kernel(sample, outputs, faint)
         self.rows = [torch.cat([part, sample.held_out]) for part in sample.parts]
         self.smoothers = [
             make_smoother(self.kernel, sample.given.values[rows], len(part))
@@ -196,11 +196,11 @@ def _regress_again(sample: Sample, residual: Tensor) -> tuple[float, Tensor]:
     return share, torch.zeros_like(residual[:, 0]).index_copy(0, rows, spread)
 
 
-def _tuned_kernel(sample: Sample, outputs: Tensor, quick: bool) -> RegressionKernel | None:
+def _tuned_kernel(sample: Sample, outputs: Tensor, faint: bool) -> RegressionKernel | None:
     rows = torch.cat(sample.parts).sort().values
     if sample.groups is not None:
         # Rows that repeat within a group would pass for a variable without noise.
         keys = torch.cat([sample.groups[rows, None], sample.given.values[rows]], 1)
         _, codes = distinct_rows(keys)
         rows = rows.new_zeros(int(codes.max()) + 1).scatter_reduce(0, codes, rows, "amax")
-    return cached(tune_smoother, sample.given[rows], outputs[rows], quick)
+    return cached(tune_smoother, sample.given[rows], outputs[rows], faint)

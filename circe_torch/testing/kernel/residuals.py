@@ -9,7 +9,7 @@ from torch import Tensor
 
 from circe_torch.embedding import ConditionalMeanEmbedding
 from circe_torch.embedding.ridge import ridge_factor
-from circe_torch.inputs import Encoder, Kind, Variable, centre_and_scale, tame
+from circe_torch.inputs import Encoder, Kind, Variable, centre_and_scale
 from circe_torch.kernels import Kernel, fit_kernel
 from circe_torch.kernels.distances import median_positive
 from circe_torch.kernels.grams import gaussian_gram
@@ -20,7 +20,7 @@ from circe_torch.testing.kernel.factors import Residuals
 from circe_torch.testing.kernel.regression import Regression, UserRegression
 from circe_torch.testing.kernel.split import Sample
 
-NONLINEAR_PRIOR, CODES_PRIOR = 0.25, 0.4
+NONLINEAR_PRIOR, CODES_PRIOR, RAW_PRIOR = 0.25, 0.4, 0.2
 """Shares of the level beside the linear factor's 1: most dependence shows as correlation."""
 
 CLIP = 4.5
@@ -31,6 +31,9 @@ SOFTNESS = 0.3
 
 SMALL_SQUARE = 0.05
 """Added before a logarithm, so that residuals near zero do not count as outliers."""
+
+RAW_COLUMNS, RAW_LENGTHSCALE = 3, 0.4
+"""Fine functions of a variable are of use in a few columns, at this share of the usual scale."""
 
 AXES_ROWS, WIDE_AXES, NONLINEAR_WIDTH, MAX_CODE_COLUMNS = 10_000, 48, 12, 8
 
@@ -123,6 +126,8 @@ def default_factors(
     if codes.shape[1]:
         factor = regression.refitted(codes).factor("coded", codes, trust)
         others.append(replace(factor, prior=CODES_PRIOR))
+    if others and regression.kernel is not None and outputs.shape[1] <= RAW_COLUMNS:
+        others += _raw(outputs, regression, trust)
     linear = regression.factor("linear", outputs, trust)
     # Signal that the first regression missed is in every function of its residual.
     others = [replace(factor, missed=max(factor.missed, linear.missed)) for factor in others]
@@ -139,7 +144,8 @@ def encode(
     # A code such as −9999 in up to a fifth of the rows must not set the scale of the others.
     ordered = subsample(numbers, 2048).sort(0).values
     bulk = ordered[-1 - len(ordered) // 5] - ordered[len(ordered) // 5]
-    numbers = tame(numbers / torch.where((bulk > 0) & (bulk < 0.1), bulk, 1))
+    swamped = (bulk > 0) & (bulk < 0.1)
+    numbers[:, swamped] = (numbers[:, swamped] / bulk[swamped]).asinh().asinh()
     return torch.cat([numbers, 2 * encoder.indicators(variable.values)], 1)
 
 
@@ -198,11 +204,24 @@ def _nonlinear(outputs: Tensor, first: Regression, trust: Tensor) -> tuple[list[
     return [replace(factor, prior=NONLINEAR_PRIOR)], evenness
 
 
-def _smooth_functions(residual: Tensor) -> Tensor:
-    """φ: the leading Gaussian-kernel components of the residual, less their linear part."""
-    x = residual[:, : min(32, len(residual) // 10 + 1)]
+def _raw(outputs: Tensor, first: Regression, trust: Tensor) -> list[Residuals]:
+    """The factor of fine functions φ(x) of the variable itself, if there are any.
+
+    The other variable may follow an intricate function of x, which subtracting E[x | given] would
+    scramble. No regression is tuned to φ(x), so all that is left of it may be missed signal.
+    """
+    curved = _smooth_functions(outputs, RAW_LENGTHSCALE)
+    if not curved.shape[1]:
+        return []
+    factor = first.factor("raw", curved, trust)
+    return [replace(factor, prior=RAW_PRIOR, missed=1.0, partner="linear")]
+
+
+def _smooth_functions(values: Tensor, scale: float = 1.0) -> Tensor:
+    """φ: the leading Gaussian-kernel components of ``values``, less their linear part."""
+    x = values[:, : min(32, len(values) // 10 + 1)]
     sample = subsample(x, AXES_ROWS)
-    lengthscale = 2**0.5 * median_positive((sample - sample.median(0).values).norm(dim=1))
+    lengthscale = scale * 2**0.5 * median_positive((sample - sample.median(0).values).norm(dim=1))
     landmarks = subsample(x, 32 + 2 * x.shape[1]) / lengthscale
 
     def curves_and_lines(rows: Tensor) -> Tensor:

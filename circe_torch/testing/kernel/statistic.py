@@ -57,8 +57,10 @@ def make_terms(
         weights = [weight.at(split.tested) for weight in weights]
     terms, shared = [], {u.name for u in a} & {v.name for v in b}
     for weight, u, v in itertools.product(weights, a, b):
+        if u.partner not in (None, v.name) or v.partner not in (None, u.name):
+            continue
         if weight is not weights[0]:
-            if u.name != v.name and {u.name, v.name} <= shared:
+            if u.partner or v.partner or (u.name != v.name and {u.name, v.name} <= shared):
                 continue  # too unlikely to be worth its share of the level
             u, v = u.leading(LOCAL_WIDTH), v.leading(LOCAL_WIDTH)
         terms.append(Term(u, v, weight))
