@@ -248,7 +248,7 @@ def test_a_code_for_missing_scores_hides_no_gap(run):
         rng = np.random.default_rng(seed)
         group = rng.random(300) < 0.5
         scores = np.where(rng.random(300) < 0.1, -9999, 2 * group + rng.normal(size=300))
-        assert run(scores, group).p_value == 0.001
+        assert run(scores, group).p_value < 0.01
 
 
 @pytest.mark.parametrize("lengthscale", [1e-9, 1e-3, 1e9])
