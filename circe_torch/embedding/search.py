@@ -16,6 +16,7 @@ WAVE_COLUMNS, WAVE_STARTS, WAVE_ROWS = 30, 160, 600
 """The search for oscillations is hopeless in more columns, and clear enough in this many rows."""
 
 SWITCH_ROWS = 8000
+"""A switch is scored at every row, by a small factorisation."""
 
 LEAVES, STEP_SIZE = 16, 10
 """A tree of 16 leaves proposes the steps that explain 10 rows' worth of noise, or more."""

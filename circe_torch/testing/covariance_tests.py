@@ -14,10 +14,11 @@ from circe_torch.testing.cache import cached
 from circe_torch.testing.kernel.arguments import Inputs
 from circe_torch.testing.kernel.bias import bias_of, variance_shortfall
 from circe_torch.testing.kernel.factors import Factor
+from circe_torch.testing.kernel.features import encode
 from circe_torch.testing.kernel.null import Outcome, random_signs
 from circe_torch.testing.kernel.pipeline import report
 from circe_torch.testing.kernel.regression import Regression
-from circe_torch.testing.kernel.residuals import default_factors, encode
+from circe_torch.testing.kernel.residuals import default_factors
 from circe_torch.testing.kernel.split import Sample, Split, split_rows
 from circe_torch.testing.kernel.statistic import BlockSums, Term
 from circe_torch.testing.kernel.weights import constant_weight
@@ -25,8 +26,8 @@ from circe_torch.testing.result import IndependenceResult
 
 Weights = Literal["fixed", "estimated"]
 
-QUANTILES = 7
-TESTED_SHARE = 0.7
+QUANTILES, TESTED_SHARE = 7, 0.7
+"""As in the paper: where fixed weights flip, and the rows left once weights are estimated."""
 
 
 def gcm(

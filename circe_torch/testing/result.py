@@ -105,7 +105,8 @@ class IndependenceResult:
 
     def _words(self) -> tuple[str, str, str]:
         names = {"features": "features", "nuisance": "nuisance"} | self.names
-        given = f", once {names['given']} is accounted for" if "given" in names else ""
+        verb = "are" if ", " in names.get("given", "") else "is"
+        given = f", once {names['given']} {verb} accounted for" if "given" in names else ""
         return names["features"], names["nuisance"], given
 
     def __repr__(self) -> str:

@@ -12,22 +12,10 @@ from measure import duration, in_fresh_process, print_table, seconds
 
 from circe_torch import testing
 
-OURS = ["split_kci", "kci", "gcm", "weighted_gcm"]
-
-
-def beside_causal_learn(sizes: list[int]) -> None:
-    tests = named_tests([*OURS, "causallearn_kci", "causallearn_rcit"])
-    for test in tests.values():
-        test(draw("square", 50, False))
-
-    def rows() -> Iterator[list[object]]:
-        for size in sizes:
-            sample = draw("interaction", size, False)
-            times = {name: seconds(partial(test, sample)) for name, test in tests.items()}
-            ratio = times["causallearn_kci"] / max(times["split_kci"], times["kci"])
-            yield [size, *map(duration, times.values()), f"{ratio:.1f}x"]
-
-    print_table(["rows", *tests, "their KCI / our slower"], rows())
+OURS, PEERS = ["split_kci", "kci", "gcm"], ["causallearn_kci", "causallearn_rcit"]
+SHAPES = [(400, 1, 1, 0), (400, 1, 5, 0), (1000, 1, 5, 0), (2000, 1, 5, 0)]
+SHAPES += [(1000, 1, 50, 0), (1000, 2048, 1, 0), (1000, 1, 0, 2)]
+"""Rows, features, numeric columns of ``given``, and else its classes."""
 
 
 def shaped(rows: int, width: int, columns: int, classes: int) -> Sample:
@@ -43,23 +31,21 @@ def shaped(rows: int, width: int, columns: int, classes: int) -> Sample:
     return Sample(features, signal + rng.normal(size=rows), given)
 
 
-def over_shapes() -> None:
-    tests = named_tests([*OURS, "causallearn_kci", "causallearn_rcit"])
-    shapes = [
-        (100, 1, 1, 0),
-        (1000, 1, 50, 0),
-        (1000, 2048, 1, 0),
-        (1000, 1, 0, 2),
-        (2000, 64, 0, 1000),
-    ]
-    rows = (
-        [
-            *shape,
-            *(duration(seconds(partial(test, shaped(*shape)), 0.5)) for test in tests.values()),
-        ]
-        for shape in shapes
-    )
-    print_table(["rows", "features", "given columns", "classes", *tests], rows)
+def conditional(shapes: list[tuple[int, int, int, int]]) -> None:
+    tests = named_tests([*OURS, *PEERS])
+    for test in tests.values():
+        test(draw("interaction", 600, False))  # imports on first use
+
+    def rows() -> Iterator[list[object]]:
+        for size, width, columns, classes in shapes:
+            sample = shaped(size, width, columns, classes)
+            times = {name: seconds(partial(test, sample), 0.4) for name, test in tests.items()}
+            given = f"{classes} classes" if classes else f"{columns} numeric"
+            ratio = times["causallearn_kci"] / times["kci"]
+            yield [f"{size:,}", width, given, *map(duration, times.values()), f"{ratio:.1f}"]
+
+    peers = ["causal-learn's KCI", "its RCIT (not valid)", "`kci` times faster than that KCI"]
+    print_table(["rows", "features", "given", *(f"`{name}`" for name in OURS), *peers], rows())
 
 
 def unconditional() -> None:
@@ -67,43 +53,41 @@ def unconditional() -> None:
     from hyppo.independence import Hsic
 
     def rows() -> Iterator[list[object]]:
-        for size, width in [(100, 1), (1000, 1), (1000, 64), (5000, 1)]:
+        for size, width in [(100, 1), (1000, 1), (1000, 64), (3000, 1)]:
             x, y = np.random.default_rng(0).normal(size=(2, size, width))
-            jobs = [
-                partial(testing.hsic, x, y),
-                partial(Hsic().test, x, y),
-                partial(dcor.independence.distance_correlation_t_test, x, y),
-            ]
-            yield [size, width, *(duration(seconds(job, 0.5)) for job in jobs)]
+            tests = testing.hsic, Hsic().test, dcor.independence.distance_correlation_t_test
+            times = [seconds(partial(test, x, y), 0.3) for test in tests]
+            yield [f"{size:,}", width, *map(duration, times), f"{times[1] / times[0]:.1f}"]
 
     Hsic().test(*np.random.default_rng(0).normal(size=(2, 30, 1)))  # compiles on first use
-    print_table(["rows", "columns", "hsic", "hyppo's Hsic", "dcor's t-test"], rows())
+    header = ["rows", "columns", "`hsic`", "hyppo's Hsic", "dcor's t-test"]
+    print_table([*header, "times faster than hyppo"], rows())
 
 
-def timed(name: str, problem: str, rows: int) -> tuple[float, float]:
+def timed(problem: str, rows: int) -> float:
+    p_value(testing.split_kci, draw(problem, 1000, False))
     sample, start = draw(problem, rows, False), time.perf_counter()
-    return p_value(getattr(testing, name), sample), time.perf_counter() - start
+    p_value(testing.split_kci, sample)
+    return time.perf_counter() - start
 
 
-def at_scale() -> None:
+def at_scale(cases: list[tuple[str, int]]) -> None:
     def rows() -> Iterator[list[object]]:
-        cases = [("split_kci", "interaction", 10**4), ("split_kci", "interaction", 10**5)]
-        cases += [("kci", "interaction", 10**5)]
-        cases += [("split_kci", "wiggly", 10**power) for power in (4, 5, 6)]
-        for case in cases:
-            (p, taken), peak = in_fresh_process(timed, *case)
-            yield [*case, duration(taken), f"{peak:.2f} GB", p]
+        for problem, size in cases:
+            taken, peak = in_fresh_process(timed, problem, size)
+            yield [problem, f"{size:,}", duration(taken), f"{peak:.2f} GB"]
 
-    print_table(["test", "problem", "rows", "time", "peak memory", "p (null)"], rows())
+    print_table(["`split_kci` on", "rows", "time", "peak memory, imports included"], rows())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[400, 3000, 5000])
-    beside_causal_learn(parser.parse_args().sizes)
-    over_shapes()
+    parser.add_argument("--slow", action="store_true", help="add cases that take minutes")
+    slow = parser.parse_args().slow
+    conditional(SHAPES + [(5000, 1, 5, 0), (2000, 64, 0, 1000)] * slow)
     unconditional()
-    at_scale()
+    cases = [("wiggly", 10**power) for power in (4, 5, 6)]
+    at_scale(cases + [("interaction", 10**power) for power in (4, 5, 6)] * slow)
 
 
 if __name__ == "__main__":

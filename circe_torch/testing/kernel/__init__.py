@@ -3,8 +3,9 @@
 - `arguments` checks the data and the options.
 - `split` deals the rows into those that are regressed on and those that are tested.
 - `factors` holds the Gram matrices that the statistic multiplies, in low-rank form.
-- `residuals` turns each variable into features, from which `regression` subtracts what ``given``
-  predicts. `weights` makes the kernels on ``given``.
+- `residuals` makes them for each variable: it takes `features` of it, from which `regression`
+  subtracts what ``given`` predicts, and `missed` bounds the signal that this leaves in them.
+- `weights` makes the kernels on ``given``.
 - `statistic` sums their products over pairs of rows.
 - `bias` works out what the regressions add to that sum.
 - `null` draws the sum as the hypothesis would have it, and gives the p-value.

@@ -12,6 +12,7 @@ from circe_torch.embedding.ridge import ridge_factor
 from circe_torch.embedding.smoother import Smoother
 from circe_torch.inputs import class_codes
 from circe_torch.sampling import fixed_normals, spread_rows
+from circe_torch.testing.kernel.split import one_of_each
 
 SIMPLE_FIT, MAX_MARGIN = 50, 12
 """Up to 50 degrees of freedom, a fit misses no more than its kernel expects. An intricate one is
@@ -21,13 +22,17 @@ HIDDEN_RATIO, MAX_HIDDEN = 1.5, 0.5
 """Curves too thinly spread to be fitted may hold 1.5 times the variance of those that were found,
 up to half of the noise's."""
 
-NEIGHBOUR_ROWS, NEIGHBOUR_COLUMNS, NEIGHBOURS = range(500, 40_000), 6, 3
-"""Tuning has itself seen fewer rows than this. In more columns, no two rows are near."""
+FEWEST_ROWS, MOST_ROWS = 500, 40_000
+"""Neighbours are compared among so many rows. Of fewer, tuning has itself seen nearly all."""
+
+NEIGHBOURS, NEIGHBOUR_COLUMNS = 3, 6
+"""In more columns, no two rows are near."""
 
 CHANCE, NEIGHBOUR_MARGIN = 2.0, 2.5
 """Two standard errors may be chance. Neighbours lie apart, and share only part of the signal."""
 
 LINE_ROWS = 4000
+"""Enough to compare two errors on the same rows."""
 
 
 def missed_share(
@@ -93,11 +98,10 @@ def _shown(
     """
     rows = torch.arange(smoother.fitting, device=given.device)
     if groups is not None:  # the rows of a group are alike anyway
-        codes = groups[rows].unique(return_inverse=True)[1]
-        rows = rows.new_zeros(int(codes.max()) + 1).scatter_reduce(0, codes, rows, "amax")
-    if len(rows) < NEIGHBOUR_ROWS.start:
+        rows = one_of_each(groups[rows, None].to(given))
+    if len(rows) < FEWEST_ROWS:
         return 0.0
-    rows = rows[spread_rows(len(rows), NEIGHBOUR_ROWS.stop)]
+    rows = rows[spread_rows(len(rows), MOST_ROWS)]
     neighbours = _neighbours(kernel, given[rows])
 
     def likeness(values: Tensor) -> Tensor:

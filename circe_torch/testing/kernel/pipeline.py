@@ -29,6 +29,7 @@ SHARES, RESPLITS = (0.5, 0.4, 0.3, 0.2, 0.1), 20
 """The test shares that the paper's rule tries, and how often it tries each."""
 
 LONG_ROWS = 20_000
+"""From here a test takes seconds, and shows its progress."""
 
 
 def run(method: str, inputs: Inputs, options: Options) -> IndependenceResult:

@@ -10,13 +10,13 @@ from circe_torch.embedding.regression_kernel import RegressionKernel
 from circe_torch.embedding.ridge import Outputs
 from circe_torch.embedding.search import screen
 from circe_torch.embedding.smoother import make_smoother, tune_smoother
-from circe_torch.inputs.kinds import distinct_rows
 from circe_torch.testing.cache import cached
 from circe_torch.testing.kernel.factors import Residuals
 from circe_torch.testing.kernel.missed import missed_share
-from circe_torch.testing.kernel.split import Sample
+from circe_torch.testing.kernel.split import Sample, one_of_each
 
 FOLDS = 5
+"""A user's regression predicts each fifth of its own rows from the other four."""
 
 
 class Regression:
@@ -40,14 +40,11 @@ class Regression:
         self.leverage = torch.zeros_like(self.variance)
         for part, smoother in zip(sample.parts, self.smoothers, strict=True):
             self.leverage[part, 0] = smoother.leverage
-        shares = [
-            missed_share(
-                self.kernel, smoother, sample.given.values[i], outputs[i], sample.groups_of(i)
-            )
-            for smoother, i in zip(self.smoothers, self.rows, strict=True)
-            if self.kernel is not None
-        ]
-        self.missed = sum(shares) / len(self.rows)
+        self.missed = 0.0
+        for smoother, rows in zip(self.smoothers, self.rows, strict=True):
+            if self.kernel is not None:
+                data = sample.given.values[rows], outputs[rows], sample.groups_of(rows)
+                self.missed += missed_share(self.kernel, smoother, *data) / len(self.rows)
 
     def refitted(self, outputs: Tensor) -> "Regression":
         """The regression for other outputs; this one, if they show no curve along ``given``."""
@@ -186,10 +183,8 @@ def _regress_again(sample: Sample, residual: Tensor) -> tuple[float, Tensor]:
     everyone = torch.arange(sample.rows, device=residual.device)
     rows = sample.held_out if len(sample.held_out) else everyone
     part, tested = everyone[: len(rows)], residual[rows]
-    variables = sample.variable[rows], sample.given[rows]
-    again = Regression(
-        Sample(*variables, len(rows), [part], part[:0], sample.groups_of(rows)), tested
-    )
+    alone = Sample(sample.variable[rows], sample.given[rows], len(rows), [part], part[:0], None)
+    again = Regression(replace(alone, groups=sample.groups_of(rows)), tested)
     missed, _, spread = again._diagnose(tested)
     left = again.residual(tested).square().sum() / again.variance.mean() / tested.square().sum()
     share = 1 - left.nan_to_num(1).clamp_max(1).item() * (1 - missed)
@@ -201,6 +196,5 @@ def _tuned_kernel(sample: Sample, outputs: Tensor, faint: bool) -> RegressionKer
     if sample.groups is not None:
         # Rows that repeat within a group would pass for a variable without noise.
         keys = torch.cat([sample.groups[rows, None], sample.given.values[rows]], 1)
-        _, codes = distinct_rows(keys)
-        rows = rows.new_zeros(int(codes.max()) + 1).scatter_reduce(0, codes, rows, "amax")
+        rows = rows[one_of_each(keys)]
     return cached(tune_smoother, sample.given[rows], outputs[rows], faint)

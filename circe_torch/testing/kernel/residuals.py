@@ -1,6 +1,5 @@
 """From a variable to its residual factors: features of it, less what ``given`` predicts."""
 
-from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,34 +7,32 @@ import torch
 from torch import Tensor
 
 from circe_torch.embedding import ConditionalMeanEmbedding
-from circe_torch.embedding.ridge import ridge_factor
-from circe_torch.inputs import Encoder, Kind, Variable, centre_and_scale
+from circe_torch.inputs import centre_and_scale
 from circe_torch.kernels import Kernel, fit_kernel
-from circe_torch.kernels.distances import median_positive
-from circe_torch.kernels.grams import gaussian_gram
-from circe_torch.kernels.spectrum import principal_axes
-from circe_torch.sampling import chunks, subsample
 from circe_torch.testing.kernel.arguments import require_sight
 from circe_torch.testing.kernel.factors import Residuals
+from circe_torch.testing.kernel.features import curves, encode, whitened
 from circe_torch.testing.kernel.regression import Regression, UserRegression
 from circe_torch.testing.kernel.split import Sample
 
 NONLINEAR_PRIOR, CODES_PRIOR, RAW_PRIOR = 0.25, 0.4, 0.2
 """Shares of the level beside the linear factor's 1: most dependence shows as correlation."""
 
-CLIP = 4.5
-"""Residuals are clipped at this many robust standard deviations."""
-
-SOFTNESS = 0.3
-"""Whitening adds this share of the mean variance to each, so as not to blow up faint axes."""
+CLIP, DOMINATED = 4.5, 0.6
+"""Residuals are clipped at this many robust standard deviations. If that leaves less than this
+share of their variance, the outliers had dominated the tuning."""
 
 SMALL_SQUARE = 0.05
 """Added before a logarithm, so that residuals near zero do not count as outliers."""
 
+MAX_LOG_SPREAD, MAX_LOG_WEIGHT = 1.5, 0.5
+"""The spread is itself estimated, so it scales no row by much, and least of all upwards."""
+
 RAW_COLUMNS, RAW_LENGTHSCALE = 3, 0.4
 """Fine functions of a variable are of use in a few columns, at this share of the usual scale."""
 
-AXES_ROWS, WIDE_AXES, NONLINEAR_WIDTH, MAX_CODE_COLUMNS = 10_000, 48, 12, 8
+MAX_CODE_COLUMNS = 8
+"""More columns of whole numbers than this are counts or pixels, not codes."""
 
 
 @dataclass(frozen=True)
@@ -88,12 +85,15 @@ def regress_out(
 def default_factors(
     sample: Sample, chosen: Regression | None = None, columns_only: bool = False
 ) -> Regressed:
-    """The residual r of the variable, and the residual of smooth functions φ(r) of that.
+    """The factors of the default tests, each of shape (n, ·), for a variable x.
 
-    Subtracting a function of ``given`` from a variable leaves the hypothesis as it is, and makes
-    the second regression easy however steep the first one was. Integers that may be codes are
-    numbers in these two factors, and labels in a third. With ``columns_only`` there is one factor,
-    with the residual of each column and label.
+    - linear: r = x − E[x | given].
+    - nonlinear: φ(r) − E[φ(r) | given]. Subtracting a function of ``given`` leaves the hypothesis
+      as it is, and makes this second regression easy however steep the first one was.
+    - coded: the same as linear for the labels of whole numbers that may be codes.
+    - raw: φ(x) − E[φ(x) | given].
+
+    With ``columns_only`` there is one factor, with the residual of each column and label.
     """
     schema = sample.variable.schema
     outputs = encode(sample.variable, "number")
@@ -118,7 +118,7 @@ def default_factors(
     if columns_only:
         columns = regression.factor("linear", torch.cat([outputs, codes], 1), trust)
         return Regressed([columns], quality, settings)
-    outputs = _soft_whitening(residual)(outputs)
+    outputs = whitened(outputs, residual)
     others: list[Residuals] = []
     if schema.width > 1 or schema.fields[0].kind != "label":
         others, evenness = _nonlinear(outputs, regression, trust)
@@ -134,21 +134,6 @@ def default_factors(
     return Regressed([linear, *others], quality, settings)
 
 
-def encode(
-    variable: Variable, either: Kind, columns: Collection[int] | None = None, max_width: int = 256
-) -> Tensor:
-    """Scaled numbers and indicators of labels, with columns of either kind read as ``either``."""
-    variable, width = variable.read_either_as(either), min(max_width, 32 + 2**24 // len(variable))
-    encoder = Encoder.fit(variable, columns=columns, max_indicators=width, drop_binary=True)
-    numbers = encoder.numbers(variable.values)
-    # A code such as −9999 in up to a fifth of the rows must not set the scale of the others.
-    ordered = subsample(numbers, 2048).sort(0).values
-    bulk = ordered[-1 - len(ordered) // 5] - ordered[len(ordered) // 5]
-    swamped = (bulk > 0) & (bulk < 0.1)
-    numbers[:, swamped] = (numbers[:, swamped] / bulk[swamped]).asinh().asinh()
-    return torch.cat([numbers, 2 * encoder.indicators(variable.values)], 1)
-
-
 def _clip_outliers(outputs: Tensor, regression: Regression) -> tuple[Tensor, Regression]:
     """Pull wild residuals in, and tune again for as long as they had dominated the fit."""
     for _ in range(3):
@@ -158,27 +143,10 @@ def _clip_outliers(outputs: Tensor, regression: Regression) -> tuple[Tensor, Reg
         reach = CLIP * scale.maximum(0.5 * scaled.std(0))  # the floor spares a sparse column
         kept = scaled.clamp(centre - reach, centre + reach)
         outputs = outputs - (scaled - kept) * deviation
-        if kept.square().sum() >= 0.6 * scaled.square().sum() or regression.kernel is None:
+        if kept.square().sum() >= DOMINATED * scaled.square().sum() or regression.kernel is None:
             break
         regression = Regression(regression.sample, outputs)
     return outputs, regression
-
-
-def _soft_whitening(residual: Tensor) -> Callable[[Tensor], Tensor]:
-    """The map x ↦ x (Σ + SOFTNESS · I)^(−1/2), for the correlation matrix Σ of ``residual``."""
-    sample, width = subsample(residual, AXES_ROWS), residual.shape[1]
-    variances, axes = principal_axes(sample, width if width <= 2 * WIDE_AXES else WIDE_AXES)
-    if width <= 2 * WIDE_AXES:
-        return lambda x: x @ (axes * (variances + SOFTNESS * variances.mean()).rsqrt())
-    # Only the leading axes need shrinking. The rest of each row follows them as it is.
-    rest = SOFTNESS + (1 - variances.sum() / width).clamp_min(0)
-
-    def whiten(x: Tensor) -> Tensor:
-        scores = x @ axes
-        remainder = torch.addmm(x, scores, axes.T, alpha=-1).div_(rest.sqrt())
-        return torch.cat([scores * (variances + SOFTNESS).rsqrt(), remainder], 1)
-
-    return whiten
 
 
 def _nonlinear(outputs: Tensor, first: Regression, trust: Tensor) -> tuple[list[Residuals], Tensor]:
@@ -193,9 +161,9 @@ def _nonlinear(outputs: Tensor, first: Regression, trust: Tensor) -> tuple[list[
     second, log_spread = first.refitted(size), torch.zeros_like(size)
     if second is not first:
         error = second.residual(size) / (1 - second.leverage).clamp_min(1e-3)  # leave-one-out
-        log_spread = (size - error - size.mean()).clamp(-1.5, 1.5)
-    curved = _smooth_functions(residual / log_spread.exp())
-    evenness = (-log_spread).clamp_max(0.5).exp()
+        log_spread = (size - error - size.mean()).clamp(-MAX_LOG_SPREAD, MAX_LOG_SPREAD)
+    curved = curves(residual / log_spread.exp())
+    evenness = (-log_spread).clamp_max(MAX_LOG_WEIGHT).exp()
     if not curved.shape[1]:
         return [], evenness
     # Scaled up, the residual of a row that no other predicts is mostly signal.
@@ -210,32 +178,8 @@ def _raw(outputs: Tensor, first: Regression, trust: Tensor) -> list[Residuals]:
     The other variable may follow an intricate function of x, which subtracting E[x | given] would
     scramble. No regression is tuned to φ(x), so all that is left of it may be missed signal.
     """
-    curved = _smooth_functions(outputs, RAW_LENGTHSCALE)
+    curved = curves(outputs, RAW_LENGTHSCALE)
     if not curved.shape[1]:
         return []
     factor = first.factor("raw", curved, trust)
     return [replace(factor, prior=RAW_PRIOR, missed=1.0, partner="linear")]
-
-
-def _smooth_functions(values: Tensor, scale: float = 1.0) -> Tensor:
-    """φ: the leading Gaussian-kernel components of ``values``, less their linear part."""
-    x = values[:, : min(32, len(values) // 10 + 1)]
-    sample = subsample(x, AXES_ROWS)
-    lengthscale = scale * 2**0.5 * median_positive((sample - sample.median(0).values).norm(dim=1))
-    landmarks = subsample(x, 32 + 2 * x.shape[1]) / lengthscale
-
-    def curves_and_lines(rows: Tensor) -> Tensor:
-        curves = gaussian_gram(rows / lengthscale, landmarks)
-        return torch.cat([curves, rows, torch.ones_like(rows[:, :1])], 1)
-
-    curves, lines = curves_and_lines(sample).tensor_split([len(landmarks)], 1)
-    slopes = torch.linalg.pinv(lines.T @ lines, hermitian=True) @ (lines.T @ curves)
-    # These coefficients give Nyström's features of the kernel, less their best lines.
-    identity = torch.eye(len(landmarks), dtype=x.dtype, device=x.device)
-    root = ridge_factor(gaussian_gram(landmarks), 1e-4)
-    coefficients = torch.linalg.solve_triangular(
-        root, torch.cat([identity, -slopes.T], 1), upper=False
-    ).T
-    variances, axes = principal_axes(torch.cat([curves, lines], 1) @ coefficients, NONLINEAR_WIDTH)
-    coefficients = coefficients @ axes[:, (variances > 0.02 * variances[:1]) & (variances > 1e-6)]
-    return torch.cat([curves_and_lines(x[rows]) @ coefficients for rows in chunks(len(x), 64)])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from circe_torch.inputs import Data, Variable, read_like
+from circe_torch.inputs import Data, Variable, class_codes, read_like
 from circe_torch.sampling import seeded
 
 MAX_BLOCKS = 128
@@ -115,6 +115,12 @@ class Sample:
                 f"a regression of {self.variable.schema.name} would have {fewest} rows: too few, "
                 f"{MIN_ROWS} are needed. Lower test_share, or pass more rows"
             )
+
+
+def one_of_each(keys: Tensor) -> Tensor:
+    """The position of one row for each distinct row of (n, k) ``keys``."""
+    codes, rows = class_codes(keys), torch.arange(len(keys), device=keys.device)
+    return rows.new_zeros(int(codes.max()) + 1).scatter_reduce(0, codes, rows, "amax")
 
 
 def _append(variable: Variable, given: Variable, extra: Data) -> tuple[Variable, Variable]:

@@ -21,6 +21,7 @@ UNLIKE_PRIOR = 0.6
 """Dependence is likelier between factors of one kind."""
 
 _MAX_FLOPS = 1e11
+"""A few seconds for one term. Beyond it the factors are cut to their leading columns."""
 
 
 @dataclass(frozen=True)

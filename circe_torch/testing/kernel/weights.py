@@ -8,7 +8,7 @@ from circe_torch.inputs import Variable, as_labels, read
 from circe_torch.kernels import FeatureMap, Gaussian, Kernel, default_kernel, fit_kernel
 from circe_torch.sampling import subsample
 from circe_torch.testing.kernel.factors import Factor, Residuals
-from circe_torch.testing.kernel.residuals import encode
+from circe_torch.testing.kernel.features import encode
 from circe_torch.testing.kernel.split import Split
 
 LOCAL_PRIOR, CLASS_PRIOR = 0.08, 0.3
