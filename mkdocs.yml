@@ -15,7 +15,7 @@ plugins:
             heading_level: 3
 nav:
   - A first run: index.md
-  - Which penalty, which test: choosing.md
+  - Test conditional independence: test-independence.md
   - The three variables: variables.md
   - Training:
       - Penalties: penalties.md
@@ -34,6 +34,7 @@ nav:
   - Experiments:
       - Running them: experiments.md
       - Training results: results.md
+      - Results of the tests: results-tests.md
       - Testing studies: studies.md
   - Speed: benchmarks.md
   - Architecture: architecture.md
