@@ -4,20 +4,19 @@ Training rows give directions g(x) ≈ E[t | x] for the instruments t. Held-out 
 the model nor the directions were fitted, choose only the few multipliers Λ in f − gΛ.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from circe_torch.invariance.dependence import Instruments, residuals
-from circe_torch.invariance.linear import Affine, Losses, minimise, whitening
+from circe_torch.invariance.linear import Affine, Losses, minimise, orthonormaliser
 
-_SHARPNESS = 4.0  # the smoothed decision turns within about half a logit of the threshold
 _NEGLIGIBLE = 0.03  # as a correlation: outside the shortcut, so little is not worth any accuracy
-_PRICE = 1.0  # in nats: the evidence that a kind of direction needs before it is used at all
 _PRIORS = torch.cat([torch.zeros(1), 4.0 ** torch.arange(-1, 11)]).double()  # signal-to-noise
 _STRENGTHS = torch.cat([torch.zeros(1), torch.logspace(-4, 8, 241)]).double()
+_LEAN = 0.5  # in logits; so much bias adds under 5% to a calibrated model's loss
 _NEWTON_STEPS = 8
 _DAMPING = 0.7
 
@@ -42,12 +41,18 @@ class Correction:
 
 
 class HeldOut(NamedTuple):
-    """Rows with a model's outputs (n, k) and the directions' values (n, m)."""
+    """Rows with a model's outputs (n, k) and the directions' values (n, m).
+
+    Attributes:
+        reference: What `independent_part` gave for these rows among many more. As a control
+            variate, it takes much of the sampling error out of their moments.
+    """
 
     outputs: Tensor
     directions: Tensor
     target: Tensor
     instruments: Instruments
+    reference: Tensor | None = None
 
 
 def fit_correction(
@@ -56,40 +61,54 @@ def fit_correction(
     classifies: bool,
     tolerance: float = 0.0,
     trusted: Tensor | slice = slice(None),
-    accepted: tuple[Tensor, Instruments] | None = None,
 ) -> Correction:
     """Solve E[t · (f − gΛ)] = 0 on held-out rows, as far as they give evidence, then recalibrate.
 
-    With two classes the equations are asked of the smoothed decision sigmoid(4 · logit), since
-    that is where a gap is measured; Gauss–Newton steps solve them.
+    With two classes the equations are asked of the probability, which moves near the threshold,
+    where a gap is measured; Gauss–Newton steps solve them.
 
     Args:
         tolerance: The correlation that may stay.
         trusted: The rows that the equations are solved on.
-        accepted: Outputs and instruments of other rows, whose dependence may stay.
     """
     outputs, directions = rows.outputs.double(), rows.directions.double()
     instruments, link = rows.instruments[trusted], _Link(outputs.shape[1], classifies)
     multipliers = outputs.new_zeros(directions.shape[1], link.contrasts.shape[1])
     scale, bias = calibrate(outputs, rows.target, losses)
-    allowed = torch.zeros_like(multipliers)
-    if accepted is not None:
-        theirs = _moments(link(scale * accepted[0].double() + bias)[0], accepted[1])
-        ours = _moments(link(scale * outputs[trusted] + bias)[0], instruments)
-        allowed = theirs * ((theirs * ours).sum() / theirs.square().sum()).nan_to_num().clamp(0, 1)
-
+    basis = instruments.given
+    if rows.reference is not None:
+        basis = torch.cat([basis, rows.reference[trusted]], 1)
     correction = Correction(multipliers @ link.contrasts.T, scale, bias)
     for step in range(_NEWTON_STEPS if link.squashes else 1):
         scores, slopes = link(correction(outputs, directions)[trusted])
-        effects = residuals(slopes * correction.scale * directions[trusted], instruments.given)
-        scores = residuals(scores, instruments.given)
-        solved = _solve(scores, effects, multipliers, instruments, allowed, tolerance)
+        effects = residuals(slopes * correction.scale * directions[trusted], basis)
+        scores = residuals(scores, basis)
+        solved = _solve(scores, effects, multipliers, instruments, tolerance)
         if not step and not solved.any():
             break
         multipliers = multipliers.lerp(solved, _DAMPING if link.squashes else 1.0)
         full = multipliers @ link.contrasts.T
         correction = Correction(full, *calibrate(outputs - directions @ full, rows.target, losses))
     return correction
+
+
+def keep_decisions(correction: Correction, rows: HeldOut) -> Correction:
+    """Move a two-class threshold towards where each class is chosen as often as it occurs.
+
+    Without the shortcut the scores are weaker, and a calibrated model would choose the rarer class
+    ever more seldom: small gaps, bought by deciding nothing.
+    """
+    logits = correction(rows.outputs.double(), rows.directions.double())
+    log_odds = logits[:, 0] if logits.shape[1] == 1 else logits.diff()[:, 0]
+    threshold = log_odds.quantile(1 - rows.target.double().mean()).clamp(-_LEAN, _LEAN)
+    bias = torch.cat([correction.bias[:-1], correction.bias[-1:] - threshold])
+    return replace(correction, bias=bias)
+
+
+def independent_part(outputs: Tensor, instruments: Instruments, classifies: bool) -> Tensor:
+    """Another model's held-out outputs, less all that the target and the instruments explain."""
+    scores, _ = _Link(outputs.shape[1], classifies)(outputs.double())
+    return residuals(scores, torch.cat([instruments.given, instruments.values], 1))
 
 
 class _Link:
@@ -106,13 +125,9 @@ class _Link:
         scores = outputs @ self.contrasts
         if not self.squashes:
             return scores, 1.0
-        steepness = _SHARPNESS * self.contrasts.abs().sum()  # the sum makes log-odds of a contrast
+        steepness = self.contrasts.abs().sum()  # makes log-odds of a contrast
         decisions = (steepness * scores).sigmoid()
         return decisions, steepness * decisions * (1 - decisions)
-
-
-def _moments(scores: Tensor, instruments: Instruments) -> Tensor:
-    return instruments.values.T @ scores / len(scores)
 
 
 def calibrate(outputs: Tensor, target: Tensor, losses: Losses) -> tuple[Tensor, Tensor]:
@@ -139,7 +154,6 @@ def _solve(
     effects: Tensor,
     current: Tensor,
     instruments: Instruments,
-    allowed: Tensor,
     tolerance: float,
 ) -> Tensor:
     """The posterior mean of Λ in the linear model m = AΛ + noise, by empirical Bayes.
@@ -155,7 +169,7 @@ def _solve(
         return torch.zeros_like(current)
     scores = scores / spread
     sensitivity = t.T @ effects / n
-    moments = _moments(scores, instruments) + (sensitivity @ current - allowed) / spread
+    moments = t.T @ scores / n + sensitivity @ current / spread
     # Every row adds some noise, since the few rows of a rare group may all agree by chance.
     noise = (t * (scores.square().mean(1, keepdim=True) + 0.1)).T @ t / n**2
     noise.diagonal()[instruments.shortcuts :] += _NEGLIGIBLE**2
@@ -165,7 +179,7 @@ def _solve(
 
     kinds = []
     for count in instruments.shortcuts, t.shape[1]:
-        axes = torch.nn.functional.pad(whitening(effects[:, :count]), (0, 0, 0, t.shape[1] - count))
+        axes = torch.nn.functional.pad(orthonormaliser(effects[:, :count]), (0, 0, 0, t.shape[1] - count))
         reach = torch.linalg.matrix_norm(units @ sensitivity @ axes, 2) if axes.numel() else 1.0
         kinds.append(axes @ axes.T / reach**2)
     pairs = torch.cartesian_prod(_PRIORS, _PRIORS)
@@ -173,7 +187,7 @@ def _solve(
     design = units @ sensitivity
     marginals = identity + design @ priors @ design.T
     misfit = (observed * torch.linalg.solve(marginals, observed[None])).sum((1, 2))
-    costs = (misfit + scores.shape[1] * marginals.logdet()) / 2 + _PRICE * (pairs > 0).sum(1)
+    costs = misfit + scores.shape[1] * marginals.logdet()
     prior = priors[costs.argmin()]
 
     multipliers = prior @ design.T @ torch.linalg.solve(marginals[costs.argmin()], observed)

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from circe_torch.inputs import as_labels, as_numbers, read
-from circe_torch.invariance.linear import Losses, whitening
+from circe_torch.invariance.linear import Losses, orthonormaliser
 from circe_torch.invariance.shortcut import Shortcut, Splines
 from circe_torch.sampling import seeded
 
 _MAX_MOMENTS = 32  # of each of the two kinds
 _DETERMINED = 1e-6  # a residual variance this small, beside the whole, is rounding
 _FAR = 12.0  # for one normal output, 2.4 standard deviations
+_TRIMMINGS = 3  # stray rows pull the first fit towards themselves
 _SWAPS = 4
 
 
@@ -60,9 +61,13 @@ class Instruments:
 
     def inliers(self, outputs: Tensor) -> Tensor:
         """The rows whose (n, k) outputs are not far from those of others with their target."""
-        outputs = outputs.double()
-        distances = residuals(outputs, self.given).square().sum(1)
-        return distances <= distances.median() * (1 + _FAR / outputs.shape[1] ** 0.5)
+        outputs, kept = outputs.double(), torch.ones(len(outputs), dtype=torch.bool)
+        for _ in range(_TRIMMINGS):
+            axes = orthonormaliser(self.given[kept], 1e-12)
+            fit = axes @ (self.given[kept] @ axes).T @ outputs[kept] / kept.sum()
+            distances = (outputs - self.given @ fit).square().sum(1)
+            kept = distances <= distances.median() * (1 + _FAR / outputs.shape[1] ** 0.5)
+        return kept
 
     def dependence(self, outputs: Tensor) -> float:
         """The multiple correlation of the outputs' residuals with the instruments, less chance."""
@@ -87,7 +92,7 @@ def shifted_loss(
     given, _ = _functions_of(target, shortcut.classes is not None, nuisance)
     cues = shortcut(nuisance).double()
     cues = cues - cues.mean(0)
-    cues = cues @ whitening(cues)
+    cues = cues @ orthonormaliser(cues)
     left = residuals(cues, given)
     evidence = left.T @ left + _DETERMINED * len(left) * torch.eye(left.shape[1])
     effects = (cues @ torch.linalg.solve(evidence, left.T @ outputs.double())).to(outputs)
@@ -98,14 +103,14 @@ def shifted_loss(
 
 def residuals(values: Tensor, basis: Tensor) -> Tensor:
     """What least squares on the columns of `basis` leaves of `values`."""
-    unit = basis @ whitening(basis, 1e-12)
+    unit = basis @ orthonormaliser(basis, 1e-12)
     return values - unit @ (unit.T @ values) / len(values)
 
 
 def _new_directions(features: Tensor, basis: Tensor) -> Tensor:
     """Orthonormal columns for what `features` add to `basis`, the largest addition first."""
     left = residuals(features, basis)
-    axes = whitening(left)
+    axes = orthonormaliser(left)
     large = axes.square().sum(0) * _DETERMINED * features.square().mean(0).sum() < 1
     return left @ axes[:, large]
 
@@ -119,4 +124,4 @@ def _functions_of(target: Tensor | None, classes: bool, like: Tensor) -> tuple[T
     splines = Splines.fit(variable, knots=min(7, len(target) // 50), labels=None)
     given = torch.cat([constant, splines(variable.values)], 1)
     simple = given[:, : 1 + splines.encoder.width]
-    return given, simple @ whitening(simple)
+    return given, simple @ orthonormaliser(simple)

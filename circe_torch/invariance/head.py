@@ -227,31 +227,30 @@ class Fitter:
         """The model to correct, and the directions to correct it in."""
         if controlled not in self._starts:
             rows = self.rows
-            model = self._fit_model(controlled)
+            model = fit_model(self.task, rows, self.shortcut if controlled else None)
             features = rows.features if rows.known.all() else rows.features[rows.known]
             directions = ridge_regression(features, self.instruments.values.float())
             self._starts[controlled] = model, directions
         return self._starts[controlled]
 
-    def _fit_model(self, controlled: bool) -> CrossFit:
-        task, rows = self.task, self.rows
-        if rows.scores is not None:
-            nothing = torch.zeros(rows.features.shape[1] + 1, rows.scores.shape[1])
-            return CrossFit(Affine(nothing[1:], nothing[0]), rows.scores)
-        constant = task.constant(rows.target, rows.outputs)
-        control = torch.zeros(len(rows.target), len(constant))
-        if task.classifies:
-            if controlled:
-                control[rows.known] = self.shortcut.offset(rows.nuisance.values, len(constant))
-            return fit_linear_model(rows.features, rows.target, task.losses, constant, control)
-        spread = rows.target.std()
-        if controlled:
-            expected = self.shortcut(rows.nuisance.values)
-            control[rows.known] = ((expected - constant) / spread).float()
-        target = ((rows.target - constant) / spread).float()
-        fit = fit_linear_model(rows.features, target, task.losses, control[0] * 0, control)
-        units = Affine(spread * torch.eye(len(constant), dtype=torch.float64), constant)
-        return CrossFit(fit.model.then(units), units(fit.held_out))
+def fit_model(task: Task, rows: Rows, shortcut: Shortcut | None) -> CrossFit:
+    """The uncorrected linear model, with the `shortcut`'s own prediction as a covariate."""
+    if rows.scores is not None:
+        nothing = torch.zeros(rows.features.shape[1] + 1, rows.scores.shape[1])
+        return CrossFit(Affine(nothing[1:], nothing[0]), rows.scores)
+    constant = task.constant(rows.target, rows.outputs)
+    control = torch.zeros(len(rows.target), len(constant))
+    if task.classifies:
+        if shortcut is not None:
+            control[rows.known] = shortcut.offset(rows.nuisance.values, len(constant))
+        return fit_linear_model(rows.features, rows.target, task.losses, constant, control)
+    spread = rows.target.std()
+    if shortcut is not None:
+        control[rows.known] = ((shortcut(rows.nuisance.values) - constant) / spread).float()
+    target = ((rows.target - constant) / spread).float()
+    fit = fit_linear_model(rows.features, target, task.losses, control[0] * 0, control)
+    units = Affine(spread * torch.eye(len(constant), dtype=torch.float64), constant)
+    return CrossFit(fit.model.then(units), units(fit.held_out))
 
 
 def _read_features(features: Data) -> tuple[FrameEncoder | None, Tensor]:

@@ -22,12 +22,15 @@ class NetworkRows(NamedTuple):
     Attributes:
         layer: The trainable linear layer, with a bias, that gave the output, if there is one.
         features: Its input, of shape (n, d).
+        frozen: The input of the first trainable layer, if that is linear: features that training
+            has not touched, such as a frozen encoder's.
     """
 
     output: Tensor
     target: Tensor
     nuisance: Any
     features: Tensor | None = None
+    frozen: Tensor | None = None
     layer: nn.Linear | None = None
 
 
@@ -37,20 +40,23 @@ def read_rows(
     """Run the network, in evaluation mode, on about `limit` rows; `None` if there are none."""
     parts, count, layer = [], 0, None
     device = device_of(network)
-    with evaluating(network), torch.no_grad(), _last_call(network) as call:
+    with evaluating(network), torch.no_grad(), _linear_calls(network) as calls:
         for batch in batches:
             inputs, target, nuisance = read_batch(batch)
+            calls.clear()
             output, _ = run_network(network, tree_map_only(Tensor, lambda x: x.to(device), inputs))
-            ends = bool(call) and _gives(*call, output)
-            layer, features = (call[0], widen(call[1])) if ends else (None, None)
-            rows = NetworkRows(widen(output), target, nuisance, features)
-            parts.append(to_host(rows._asdict()))
+            ends = "last" in calls and _gives(calls["last"], output)
+            layer = calls["last"].layer if ends else None
+            features = _features(calls["last"], len(output)) if ends else None
+            frozen = _features(calls["first"], len(output)) if "first" in calls else None
+            parts.append(to_host(NetworkRows(widen(output), target, nuisance, features, frozen)._asdict()))
             if (count := count + len(output)) >= limit:
                 break
-    if layer is None or any(part["features"] is None for part in parts):
-        layer, parts = None, [part | {"features": None} for part in parts]
-    pooled = pool(parts, unpadded_length(batches), across_ranks=across_ranks)
-    return None if pooled is None else NetworkRows(**pooled | {"layer": layer})
+    lacking = {name: None for part in parts for name in part if part[name] is None}
+    pooled = pool([part | lacking for part in parts], unpadded_length(batches), across_ranks=across_ranks)
+    if pooled is None:
+        return None
+    return NetworkRows(**pooled | {"layer": None if pooled["features"] is None else layer})
 
 
 def device_of(network: nn.Module) -> torch.device:
@@ -70,24 +76,44 @@ def write_layer(layer: nn.Linear, affine: Affine) -> None:
         layer.bias.copy_(affine.bias)
 
 
+class _Call(NamedTuple):
+    layer: nn.Linear
+    features: Tensor
+    result: Tensor
+
+
 @contextmanager
-def _last_call(network: nn.Module) -> Iterator[list[Any]]:
-    """A list that holds the linear layer that ran last, its input and its output."""
-    call: list[Any] = []
+def _linear_calls(network: nn.Module) -> Iterator[dict[str, _Call]]:
+    """A dict that takes the `first` and the `last` trainable layer to run, where it is linear."""
+    calls: dict[str, Any] = {}
 
     def note(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        call[:] = [layer, inputs[0], output.clone()] if inputs else []
+        # A subclass, such as a quantised layer, has other weights.
+        if type(layer) is nn.Linear and inputs:
+            first = not calls
+            calls["last"] = _Call(layer, inputs[0], output.clone())
+            if first:
+                calls["first"] = calls["last"]
+        else:
+            calls["other"] = None
 
     with ExitStack() as stack:
         stack.enter_context(eagerly())
         for layer in network.modules():
-            if type(layer) is nn.Linear:  # a subclass, such as a quantised one, has other weights
+            trains = any(part.requires_grad for part in layer.parameters(recurse=False))
+            if trains and not isinstance(layer, torch.jit.ScriptModule):
                 stack.enter_context(layer.register_forward_hook(note))
-        yield call
+        yield calls
 
 
-def _gives(layer: nn.Linear, features: Tensor, result: Tensor, output: Tensor) -> bool:
-    """Whether the network's `output` is this layer's `result`, and the layer may be changed."""
-    trainable = layer.bias is not None and layer.bias.requires_grad and layer.weight.requires_grad
-    fits = features.shape == (len(output), layer.in_features) and layer.in_features <= _MAX_WIDTH
-    return trainable and fits and torch.equal(result.flatten().to(output), output.flatten())
+def _features(call: _Call, rows: int) -> Tensor | None:
+    width = call.layer.in_features
+    return widen(call.features) if call.features.shape == (rows, width) and width <= _MAX_WIDTH else None
+
+
+def _gives(call: _Call, output: Tensor) -> bool:
+    """Whether the network's `output` is this call's result, and its layer may be changed."""
+    weight, bias = call.layer.weight, call.layer.bias
+    trainable = bias is not None and bias.requires_grad and isinstance(weight, nn.Parameter)
+    same = torch.equal(call.result.flatten().to(output), output.flatten())
+    return trainable and weight.requires_grad and same

@@ -54,7 +54,7 @@ def principal_components(values: Tensor) -> tuple[Affine, Tensor]:
     return Affine(axes, -mean @ axes), variances
 
 
-def whitening(values: Tensor, floor: float = 1e-6) -> Tensor:
+def orthonormaliser(values: Tensor, floor: float = 1e-6) -> Tensor:
     """W that makes the columns of `values` · W orthonormal on average, strongest first.
 
     Directions whose mean square is below `floor` times the largest are left out.
@@ -95,6 +95,7 @@ def fit_linear_model(
     constant: Tensor,
     control: Tensor | None = None,
     folds: int = 5,
+    stride: int = 1,
 ) -> CrossFit:
     """Minimise mean loss(xW + b + c · control) + λ‖W‖² / 2, with λ chosen by cross-validation.
 
@@ -105,6 +106,7 @@ def fit_linear_model(
         target: Class indices of shape (n,), or numbers of shape (n, k) with unit variance.
         constant: The best constant output, of shape (k,).
         control: Shape (n, k). It absorbs what it can explain, and is left out of the result.
+        stride: 2 tries only every other λ.
     """
     rotation, variances = principal_components(inputs)
     components, n, k = rotation(inputs), len(inputs), len(constant)
@@ -130,7 +132,7 @@ def fit_linear_model(
     fitted = [inputs.new_zeros(len(variances), folds, k), constant.repeat(folds, 1)]
     fitted.append(inputs.new_ones(folds, 1))
     least, stalls, best = torch.inf, 0, fitted
-    for ridge in _RIDGES.to(inputs) * curvature.mean() * variances.sum() / n:
+    for ridge in _RIDGES[stride - 1 :: stride].to(inputs) * curvature.mean() * variances.sum() / n:
         fitted = weight, bias, share = solve(ridge, fitted)
         loss = losses(outputs(weight, bias)[own] + share[fold] * control, target).mean().item()
         stalls = stalls + 1 if loss > least * (1 - _PROGRESS) else 0

@@ -3,14 +3,16 @@
 import math
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from circe_torch.inputs import Data, as_numbers, read_known
-from circe_torch.invariance.correction import HeldOut, fit_correction
+from circe_torch.inputs import Data, Variable, as_numbers, read_known
+from circe_torch.invariance.correction import HeldOut, fit_correction, independent_part, keep_decisions
 from circe_torch.invariance.dependence import Instruments, shifted_loss
+from circe_torch.invariance.head import Rows, fit_model
 from circe_torch.invariance.last_layer import (
     NetworkRows,
     device_of,
@@ -18,7 +20,7 @@ from circe_torch.invariance.last_layer import (
     read_rows,
     write_layer,
 )
-from circe_torch.invariance.linear import Losses, ridge_regression
+from circe_torch.invariance.linear import Affine, Losses, ridge_regression
 from circe_torch.invariance.shortcut import Shortcut
 from circe_torch.losses import CIRCE, AutoWeight
 from circe_torch.precision import full_precision
@@ -33,6 +35,7 @@ TRAINING_ROWS = 10_000
 
 _VALIDATION_ROWS = 50_000  # these measure a correlation to 0.005
 _STANDARD_ERRORS = 2.0
+_DEAR = 1.25  # a correction that multiplies the shifted loss by this must halve the dependence
 
 
 @record
@@ -42,6 +45,7 @@ class RecipePlan:
     shortcut: Shortcut
     offset: bool
     keep_best: bool
+    correct: bool
 
 
 class Recipe(Fitted[RecipePlan]):
@@ -53,8 +57,11 @@ class Recipe(Fitted[RecipePlan]):
     1. *Offset.* In training, log p(y | z) − log p(y) is added to a classifier's logits, so the
        shortcut earns nothing.
     2. *Best step.* `validate` estimates the loss under shift, and keeps the step with the least.
-    3. *Correction.* `finish` removes the dependence that validation rows show and training rows do
-       not, by subtracting a prediction of the nuisance in the last linear layer.
+    3. *Correction.* `finish` removes the dependence that validation rows show, by subtracting a
+       prediction of the nuisance in the last linear layer.
+
+    By default they are taken if the network has more trainable parameters than there are rows. For
+    a smaller network the training rows are the better evidence, and the penalty is enough.
 
     Args:
         task: `"regression"`, `"binary"` (one logit per row) or `"multiclass"`.
@@ -63,10 +70,10 @@ class Recipe(Fitted[RecipePlan]):
         weight: Multiplies the penalty. With 0 the training is plain, and nothing is fitted.
         conditional: Whether dependence that the target explains is allowed (equalised odds).
             `False` asks for plain independence, and rules out the first two steps.
-        offset: By default, if the network has more trainable parameters than there are rows, and
-            the penalty has no tolerance.
-        keep_best: By default, if the network has more trainable parameters than there are rows.
-        correct: By default, yes.
+        offset: Whether to take the first step. It aims at no dependence at all, so a tolerance
+            turns its default off.
+        keep_best: Whether to take the second.
+        correct: Whether to take the third.
         losses: Gives each row's loss from output and target, if not the task's usual one.
 
     Attributes:
@@ -148,11 +155,10 @@ class Recipe(Fitted[RecipePlan]):
             variable, _, known = read_known(nuisance, as_numbers(target))
             shortcut = Shortcut.fit(variable, target[known.cpu()], self._task.classifies)
         size = sum(part.numel() for part in network.parameters() if part.requires_grad)
-        memorises = self._automatic and self.conditional and size > (rows or len(target))
-        offset = memorises and self._task.classifies and not self.penalty.tolerance
-        self.store(
-            RecipePlan(shortcut, _chosen(self.offset, offset), _chosen(self.keep_best, memorises))
-        )
+        memorises = self._automatic and size > (rows or len(target))
+        aims = memorises and self.conditional
+        offset = _chosen(self.offset, aims and self._task.classifies and not self.penalty.tolerance)
+        self.store(RecipePlan(shortcut, offset, _chosen(self.keep_best, aims), _chosen(self.correct, memorises)))
         self.best = None
         return self
 
@@ -260,15 +266,22 @@ class Recipe(Fitted[RecipePlan]):
         if held_out is None or not held_out.output.isfinite().all():
             return {}
         output = held_out.output
-        if _chosen(self.correct, self._automatic) and held_out.layer is not None:
+        found = self.observe(network, *held_out[:3], keep=False)
+        if self.fitted().correct and (layer := held_out.layer) is not None:
             seen = read_rows(network, training, TRAINING_ROWS, across_ranks)
-            if seen is not None and seen.layer is held_out.layer:
-                with torch.inference_mode(False), full_precision():
-                    output = self._correct(network, seen, held_out)
+            with torch.inference_mode(False), full_precision():
+                corrected = self._corrected_layer(network, seen, held_out)
+            if corrected is not None:
+                changed = corrected(held_out.features).to(output).view_as(output)
+                after = self.observe(network, changed, *held_out[1:3], keep=False)
+                dear = after["shifted_loss"] > _DEAR * found["shifted_loss"]
+                if not dear or after["dependence"] < found["dependence"] / 2:
+                    write_layer(layer, corrected)
+                    output, found = changed, after
         scores = self._task.score(output, held_out.target)
         if collapse := describe_collapse(scores):
             warnings.warn(collapse, stacklevel=2)
-        return scores | self.observe(network, output, *held_out[1:3], keep=False)
+        return scores | found
 
     def _improves(self, found: dict[str, float], rows: int) -> bool:
         if self.best is None:
@@ -278,29 +291,49 @@ class Recipe(Fitted[RecipePlan]):
             found["dependence"] < clearly_less
         )
 
-    def _correct(self, network: nn.Module, seen: NetworkRows, held_out: NetworkRows) -> Tensor:
-        """Change the last layer, and return its new output on the held-out rows."""
-        layer, train, rows = held_out.layer, self._known(seen), self._known(held_out)
-        if layer is None or train is None or rows is None:
-            return held_out.output
-        # One set of instruments for both, so that their moments can be compared.
-        pairs = zip(train[:3], rows[:3], strict=True)
-        instruments = self._instruments(NetworkRows(*map(torch.cat, pairs)))
-        theirs, ours = instruments[: len(train.output)], instruments[len(train.output) :]
-        directions, _ = ridge_regression(train.features, theirs.values.to(train.features))
+    def _corrected_layer(
+        self, network: nn.Module, seen: NetworkRows | None, held_out: NetworkRows
+    ) -> Affine | None:
+        """The last layer's new map; `None` if the held-out rows give no reason to change it."""
+        train, rows = seen and self._known(seen), self._known(held_out)
+        if train is None or train.features is None or rows is None:
+            warnings.warn(
+                f"the last layer is not corrected: that takes {MIN_ROWS} training rows and as many "
+                "validation rows whose nuisance is known, in batches that can be read again",
+                stacklevel=3,
+            )
+            return None
+        both = NetworkRows(*map(torch.cat, zip(train[:3], rows[:3], strict=True)))
+        instruments, count = self._instruments(both), len(train.output)
+        directions, _ = ridge_regression(train.features, instruments[:count].values.to(train.features))
+        reference = None
+        if train.frozen is not None and rows.frozen is not None:
+            linear = self._linear_outputs(both, torch.cat([train.frozen, rows.frozen]))
+            reference = independent_part(linear, instruments, self._task.classifies)[count:]
         target = self._task.read_target(rows.target)
+        evidence = HeldOut(rows.output, directions(rows.features), target, instruments[count:], reference)
+        # A sampler may have given the classes other shares than validation rows have.
         weights = self.fitted().shortcut.class_weights(target)
         rated = self._rated(network, held_out.output, rows)
         correction = fit_correction(
-            HeldOut(rows.output, directions(rows.features), target, ours),
+            evidence,
             lambda outputs, target: weights * rated(outputs, target),
             self._task.classifies,
             getattr(self.penalty, "tolerance", 0.0),
-            accepted=(train.output, theirs),
+            evidence.instruments.inliers(rows.output) if self.conditional else slice(None),
         )
-        corrected = correction.fold(read_layer(layer), directions)
-        write_layer(layer, corrected)
-        return corrected(held_out.features).to(held_out.output).view_as(held_out.output)
+        if not correction.multipliers.any():
+            return None
+        if self._task.classifies and rows.output.shape[1] <= 2:
+            correction = keep_decisions(correction, evidence)
+        return correction.fold(read_layer(held_out.layer), directions)
+
+    def _linear_outputs(self, rows: NetworkRows, frozen: Tensor) -> Tensor:
+        """The cross-fitted outputs of a linear model on features that memorise nothing."""
+        nuisance = Variable(rows.nuisance, self.fitted().shortcut.schema)
+        read = Rows.read(self._task, frozen, nuisance, rows.target, None)
+        read = replace(read, outputs=rows.output.shape[1])
+        return fit_model(self._task, read, self.fitted().shortcut if self.conditional else None).held_out
 
     def _known(self, rows: NetworkRows) -> NetworkRows | None:
         """The rows whose nuisance is known, encoded, with outputs of shape (n, k); if enough."""
@@ -309,8 +342,8 @@ class Recipe(Fitted[RecipePlan]):
         if known.sum() < MIN_ROWS or not rows.output.isfinite().all():
             return None
         output = widen(rows.output).reshape(len(known), -1)
-        features = None if rows.features is None else rows.features[known]
-        return NetworkRows(output[known], rows.target[known], nuisance[known], features)
+        columns = output, rows.target, nuisance, rows.features, rows.frozen
+        return NetworkRows(*(None if part is None else part[known] for part in columns))
 
     def _instruments(self, rows: NetworkRows) -> Instruments:
         given = self._task.read_target(rows.target) if self.conditional else None
@@ -328,7 +361,7 @@ class Recipe(Fitted[RecipePlan]):
         if not self.is_fitted:
             return f"task={self.task!r}"
         plan = self.fitted()
-        return f"task={self.task!r}, offset={plan.offset}, keep_best={plan.keep_best}"
+        return f"task={self.task!r}, offset={plan.offset}, keep_best={plan.keep_best}, correct={plan.correct}"
 
 
 def copy_weights(network: nn.Module) -> dict[str, Tensor]:

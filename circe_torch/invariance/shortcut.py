@@ -11,7 +11,7 @@ from circe_torch.sampling import spread_rows, subsample
 from circe_torch.state import record
 
 _MAX_BENDS = 12  # over all columns; many columns are fitted linearly
-_WORK = 2**18  # rows times classes to fit on
+_WORK = 2**17  # rows times classes to fit on
 _ROWS_PER_CLASS = 30  # at least, however many classes there are
 _LEAST_CHANCE = 1e-3  # of a class, beside its share: no class is ever ruled out by the nuisance
 
@@ -60,14 +60,14 @@ class Shortcut:
         nuisance = replace(nuisance, values=nuisance.values.cpu())
         splines = Splines.fit(nuisance)
         if not classifies:
-            rows = spread_rows(len(target), _WORK // 8)
+            rows = spread_rows(len(target), _WORK // 4)
             model, _ = ridge_regression(splines(nuisance.values[rows]), target[rows].double())
             return Shortcut(nuisance.schema, splines, model, None, None)
         count = max(len(target.unique()), 8)
         rows = spread_rows(len(target), max(_WORK // count, _ROWS_PER_CLASS * count))
         classes, codes, counts = target[rows].unique(return_inverse=True, return_counts=True)
         inputs, shares = splines(nuisance.values[rows]).float(), counts / len(codes)
-        model, _ = fit_linear_model(inputs, codes, softmax_losses, shares.log(), folds=3)
+        model, _ = fit_linear_model(inputs, codes, softmax_losses, shares.log(), folds=3, stride=2)
         return Shortcut(nuisance.schema, splines, model, classes, shares)
 
     def encode(self, nuisance: Data) -> Tensor:

@@ -1,7 +1,7 @@
 """Taking a `Recipe`'s steps at the right moments of a Lightning run."""
 
 from collections.abc import Iterator, Mapping, Sized
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
@@ -12,10 +12,10 @@ from circe_torch.invariance.recipe import TRAINING_ROWS, copy_weights
 from circe_torch.lightning.labels import as_in_a_step, sample_labels, training_batches
 from circe_torch.lightning.loaders import name_loaders
 
-if TYPE_CHECKING:
-    from circe_torch.lightning.modules import PenalizedModule
-
 _KEY = "held_out_steps"
+
+_Module = Any
+"""A `PenalizedModule`, which imports this file."""
 
 
 class HeldOutSteps:
@@ -25,7 +25,7 @@ class HeldOutSteps:
         self._unfinished: dict[str, Any] | None = None  # the weights that training ended with
         self._restored: dict[str, Any] = {}
 
-    def on_train_start(self, module: "PenalizedModule") -> None:
+    def on_train_start(self, module: _Module) -> None:
         """Fit the recipe, or take a resumed run back to before it was finished."""
         trainer, recipe = module.trainer, module.recipe
         # A loader that can be read only once trains with a penalty that the user has fitted.
@@ -44,7 +44,7 @@ class HeldOutSteps:
             module.network.load_state_dict(unfinished, strict=False)
         self._unfinished, self._restored = None, {}
 
-    def observe(self, module: "PenalizedModule", rows: dict[str, Any]) -> dict[str, float]:
+    def observe(self, module: _Module, rows: dict[str, Any]) -> dict[str, float]:
         """The recipe's estimates on the first validation loader's rows."""
         trainer = module.trainer
         # By now an averaging callback has swapped out the weights that gave these outputs.
@@ -55,7 +55,7 @@ class HeldOutSteps:
         labels = rows["target"], rows["nuisance"]
         return module.recipe.observe(module.network, rows["scores"], *labels, keep=keep)
 
-    def on_train_end(self, module: "PenalizedModule") -> None:
+    def on_train_end(self, module: _Module) -> None:
         """Go back to the best step, and correct it."""
         trainer = module.trainer
         validates = trainer.enable_validation and trainer.val_dataloaders is not None
@@ -71,12 +71,12 @@ class HeldOutSteps:
         for logger in trainer.loggers:
             logger.log_metrics({f"final/{k}": v for k, v in found.items()}, trainer.global_step)
 
-    def on_save_checkpoint(self, module: "PenalizedModule", checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, module: _Module, checkpoint: dict[str, Any]) -> None:
         """Add what a resumed run needs to equal an unbroken one."""
         if "optimizer_states" in checkpoint:
             checkpoint[_KEY] = {"best": module.recipe.best, "unfinished": self._unfinished}
 
-    def on_load_checkpoint(self, module: "PenalizedModule", checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, module: _Module, checkpoint: dict[str, Any]) -> None:
         """Hold that until training starts."""
         if module.trainer.state.fn == "fit":
             self._restored = checkpoint.get(_KEY, {})
