@@ -26,7 +26,7 @@ from .scoring import keep_model
 from .settings import SettingsError
 
 MODULES = {"domain_shift": DomainShiftModule, "fairness": FairnessModule}
-VALIDATIONS = 4  # for the curves in W&B; they choose nothing
+VALIDATIONS = 25  # at most; a network that can memorise goes back to the best of them
 
 
 def train(config: DictConfig, directory: Path, run: Any) -> dict[str, Any]:
@@ -41,7 +41,10 @@ def train(config: DictConfig, directory: Path, run: Any) -> dict[str, Any]:
     options = instantiate(config.trainer, _convert_="all")
     steps = options.pop("max_steps")
     epochs = steps * config.batch_size // len(task.train)
-    options = {"max_epochs": -1, "check_val_every_n_epoch": max(1, epochs // VALIDATIONS)} | options
+    options = {
+        "max_epochs": -1,
+        "check_val_every_n_epoch": max(1, math.ceil(epochs / VALIDATIONS)),
+    } | options
     checkpoint = directory / CHECKPOINT
     callbacks: list[Callback] = [StepBudget(steps), SaveProgress(checkpoint, min(50, steps // 2))]
     if options.pop("enable_progress_bar"):
@@ -57,7 +60,12 @@ def train(config: DictConfig, directory: Path, run: Any) -> dict[str, Any]:
     metrics, audit = evaluate(config, module.network, task, directory)
     run.log({**metrics, "audit/p_value": audit["p_value"]})
     weight = weight_of(config)
-    return {"weight": weight, "selection": _selection(weight), "metrics": metrics, "audit": audit}
+    return {
+        "weight": weight,
+        "selection": _selection(module, weight),
+        "metrics": metrics,
+        "audit": audit,
+    }
 
 
 def load_task(config: DictConfig) -> Task:
@@ -177,11 +185,16 @@ def _trainer(directory: Path, **options: Any) -> Trainer:
     return Trainer(**defaults | options)
 
 
-def _selection(weight: float | str | None) -> str:
+def _selection(module: PenalizedModule, weight: float | str | None) -> str:
+    """What chose the reported model, in words."""
     if weight is None:
         return "last step"
-    how = "set by AutoWeight on the training batches" if weight == "auto" else "fixed beforehand"
-    return f"last step; weight {how}"
+    if weight != "auto":
+        return getattr(module, "selection", "last step; weight fixed beforehand")
+    plan = module.recipe.fitted()
+    step = "the step with the least val/shifted_loss" if plan.keep_best else "last step"
+    corrected = ", corrected on the validation rows" if plan.correct else ""
+    return f"{step}{corrected}; weight set by AutoWeight on the training batches"
 
 
 def _quieten_lightning() -> None:

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -12,7 +13,14 @@ from circe_torch.inputs import Data, Encoder, Schema, Variable, as_numbers, read
 from circe_torch.inputs.containers import require_same_order
 from circe_torch.invariance.correction import HeldOut, fit_correction
 from circe_torch.invariance.dependence import Instruments
-from circe_torch.invariance.linear import Affine, CrossFit, fit_linear_model, ridge_regression
+from circe_torch.invariance.linear import (
+    Affine,
+    Components,
+    CrossFit,
+    fit_linear_model,
+    principal_components,
+    ridge_regression,
+)
 from circe_torch.invariance.shortcut import Shortcut
 from circe_torch.precision import full_precision
 from circe_torch.state import Fitted, record
@@ -177,6 +185,11 @@ class Rows:
         outputs = len(task.constant(target))
         return Rows(table, (mean, spread), values, target, scores, variable, known.cpu(), outputs)
 
+    @cached_property
+    def components(self) -> Components:
+        """The features' principal components."""
+        return principal_components(self.features)
+
     def __getitem__(self, mask: Tensor) -> "Rows":
         return replace(
             self,
@@ -228,10 +241,11 @@ class Fitter:
         if controlled not in self._starts:
             rows = self.rows
             model = fit_model(self.task, rows, self.shortcut if controlled else None)
-            features = rows.features if rows.known.all() else rows.features[rows.known]
+            features = (rows if rows.known.all() else rows[rows.known]).components
             directions = ridge_regression(features, self.instruments.values.float())
             self._starts[controlled] = model, directions
         return self._starts[controlled]
+
 
 def fit_model(task: Task, rows: Rows, shortcut: Shortcut | None) -> CrossFit:
     """The uncorrected linear model, with the `shortcut`'s own prediction as a covariate."""
@@ -243,12 +257,12 @@ def fit_model(task: Task, rows: Rows, shortcut: Shortcut | None) -> CrossFit:
     if task.classifies:
         if shortcut is not None:
             control[rows.known] = shortcut.offset(rows.nuisance.values, len(constant))
-        return fit_linear_model(rows.features, rows.target, task.losses, constant, control)
+        return fit_linear_model(rows.components, rows.target, task.losses, constant, control)
     spread = rows.target.std()
     if shortcut is not None:
         control[rows.known] = ((shortcut(rows.nuisance.values) - constant) / spread).float()
     target = ((rows.target - constant) / spread).float()
-    fit = fit_linear_model(rows.features, target, task.losses, control[0] * 0, control)
+    fit = fit_linear_model(rows.components, target, task.losses, control[0] * 0, control)
     units = Affine(spread * torch.eye(len(constant), dtype=torch.float64), constant)
     return CrossFit(fit.model.then(units), units(fit.held_out))
 

@@ -49,11 +49,15 @@ def read_rows(
             layer = calls["last"].layer if ends else None
             features = _features(calls["last"], len(output)) if ends else None
             frozen = _features(calls["first"], len(output)) if "first" in calls else None
-            parts.append(to_host(NetworkRows(widen(output), target, nuisance, features, frozen)._asdict()))
+            parts.append(
+                to_host(NetworkRows(widen(output), target, nuisance, features, frozen)._asdict())
+            )
             if (count := count + len(output)) >= limit:
                 break
     lacking = {name: None for part in parts for name in part if part[name] is None}
-    pooled = pool([part | lacking for part in parts], unpadded_length(batches), across_ranks=across_ranks)
+    pooled = pool(
+        [part | lacking for part in parts], unpadded_length(batches), across_ranks=across_ranks
+    )
     if pooled is None:
         return None
     return NetworkRows(**pooled | {"layer": None if pooled["features"] is None else layer})
@@ -108,7 +112,11 @@ def _linear_calls(network: nn.Module) -> Iterator[dict[str, _Call]]:
 
 def _features(call: _Call, rows: int) -> Tensor | None:
     width = call.layer.in_features
-    return widen(call.features) if call.features.shape == (rows, width) and width <= _MAX_WIDTH else None
+    return (
+        widen(call.features)
+        if call.features.shape == (rows, width) and width <= _MAX_WIDTH
+        else None
+    )
 
 
 def _gives(call: _Call, output: Tensor) -> bool:

@@ -40,8 +40,16 @@ class CrossFit(NamedTuple):
     held_out: Tensor
 
 
-def principal_components(values: Tensor) -> tuple[Affine, Tensor]:
-    """The map to the centred principal components of (n, d) `values`, and their variances."""
+class Components(NamedTuple):
+    """Rows as their centred principal components, with the map that gives them."""
+
+    values: Tensor
+    variances: Tensor
+    rotation: Affine
+
+
+def principal_components(values: Tensor) -> Components:
+    """Of (n, d) `values`, without the directions in which these do not vary."""
     mean = values.mean(0)
     covariance = values.new_zeros(values.shape[1], values.shape[1], dtype=torch.float64)
     for rows in chunks(len(values), values.shape[1]):
@@ -51,7 +59,8 @@ def principal_components(values: Tensor) -> tuple[Affine, Tensor]:
     # Rounding in the mean would pass for variance in a constant column.
     floor = _NEGLIGIBLE * (variances[-1:].sum() + 1e-3 * mean.square().sum())
     axes, variances = axes[:, variances > floor].to(values), variances[variances > floor].to(values)
-    return Affine(axes, -mean @ axes), variances
+    rotation = Affine(axes, -mean @ axes)
+    return Components(torch.addmm(rotation.bias, values, axes), variances, rotation)
 
 
 def orthonormaliser(values: Tensor, floor: float = 1e-6) -> Tensor:
@@ -64,32 +73,30 @@ def orthonormaliser(values: Tensor, floor: float = 1e-6) -> Tensor:
     return (axes[:, kept] / squares[kept].sqrt()).flip(1)
 
 
-def ridge_regression(inputs: Tensor, targets: Tensor) -> CrossFit:
-    """Least squares of (n, m) `targets` on (n, d) `inputs`.
+def ridge_regression(components: Components, targets: Tensor) -> CrossFit:
+    """Least squares of (n, m) `targets` on the components.
 
     One ridge serves all targets. It has the least leave-one-out error, which has the closed form
     (tᵢ − t̂ᵢ) / (1 − hᵢ), with hᵢ the row's leverage.
     """
-    rotation, variances = principal_components(inputs)
-    pieces = list(chunks(len(inputs), inputs.shape[1]))
+    inputs, variances, rotation = components
     mean = targets.mean(0)
-    covariances = sum(rotation(inputs[r]).T @ (targets[r] - mean) for r in pieces)
+    covariances = ((targets - mean).T @ inputs).T
     ridges = _RIDGES.to(inputs) * variances.sum() / len(inputs)
     gains = 1 / (variances[:, None] + ridges)  # (d, ridges)
-    slopes = gains[:, :, None] * covariances[:, None] / len(inputs)  # type: ignore[index]
+    slopes = gains[:, :, None] * covariances[:, None] / len(inputs)
 
     errors = targets.new_empty(len(targets), len(ridges), targets.shape[1])
-    for rows in pieces:
-        components = rotation(inputs[rows])
-        leverages = (1 + components.square() @ gains) / len(inputs)
-        fits = mean + (components @ slopes.flatten(1)).view_as(errors[rows])
+    for rows in chunks(*inputs.shape):
+        leverages = (1 + inputs[rows].square() @ gains) / len(inputs)
+        fits = mean + (inputs[rows] @ slopes.flatten(1)).view_as(errors[rows])
         errors[rows] = (targets[rows, None] - fits) / (1 - leverages[..., None]).clamp_min(1e-4)
     best = errors.square().sum((0, 2)).argmin()
     return CrossFit(rotation.then(Affine(slopes[:, best], mean)), targets - errors[:, best])
 
 
 def fit_linear_model(
-    inputs: Tensor,
+    components: Components,
     target: Tensor,
     losses: Losses,
     constant: Tensor,
@@ -102,14 +109,13 @@ def fit_linear_model(
     All folds are fitted at once, from the largest λ down, and the model is their mean.
 
     Args:
-        inputs: Shape (n, d).
         target: Class indices of shape (n,), or numbers of shape (n, k) with unit variance.
         constant: The best constant output, of shape (k,).
         control: Shape (n, k). It absorbs what it can explain, and is left out of the result.
         stride: 2 tries only every other λ.
     """
-    rotation, variances = principal_components(inputs)
-    components, n, k = rotation(inputs), len(inputs), len(constant)
+    inputs, variances, rotation = components
+    n, k = len(inputs), len(constant)
     control = inputs.new_zeros(1, k) if control is None else control
     fold = stratified_folds(target, folds)
     trains = (fold[:, None] != torch.arange(folds, device=fold.device)).flatten() / n
@@ -118,7 +124,8 @@ def fit_linear_model(
     curvature = _curvature(losses, constant, target)
 
     def outputs(weight: Tensor, bias: Tensor) -> Tensor:
-        return (components @ weight.flatten(1)).view(n, folds, k) + bias
+        # In this layout the product's gradient is ten times as fast as in the other.
+        return F.linear(inputs, weight.flatten(0, 1)).view(n, folds, k) + bias
 
     def solve(ridge: Tensor, start: list[Tensor]) -> list[Tensor]:
         def objective(weight: Tensor, bias: Tensor, share: Tensor) -> Tensor:
@@ -126,10 +133,10 @@ def fit_linear_model(
             fit = losses(controlled.flatten(0, 1), repeated) @ trains
             return fit + ridge * weight.square().sum() / 2
 
-        units = (variances[:, None, None] * curvature + ridge).rsqrt(), curvature.rsqrt(), 1.0
+        units = (variances * curvature[:, None] + ridge).rsqrt(), curvature.rsqrt(), 1.0
         return minimise(objective, start, units)
 
-    fitted = [inputs.new_zeros(len(variances), folds, k), constant.repeat(folds, 1)]
+    fitted = [inputs.new_zeros(folds, k, len(variances)), constant.repeat(folds, 1)]
     fitted.append(inputs.new_ones(folds, 1))
     least, stalls, best = torch.inf, 0, fitted
     for ridge in _RIDGES[stride - 1 :: stride].to(inputs) * curvature.mean() * variances.sum() / n:
@@ -141,7 +148,7 @@ def fit_linear_model(
         if stalls == 2:
             break
     weight, bias, _ = best
-    model = Affine(weight.mean(1), bias.mean(0))
+    model = Affine(weight.mean(0).T, bias.mean(0))
     # The folds' own intercepts differ by chance, which would blur the held-out outputs.
     return CrossFit(rotation.then(model), outputs(weight, model.bias)[own])
 

@@ -10,7 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from circe_torch.inputs import Data, Variable, as_numbers, read_known
-from circe_torch.invariance.correction import HeldOut, fit_correction, independent_part, keep_decisions
+from circe_torch.invariance.correction import (
+    HeldOut,
+    fit_correction,
+    independent_part,
+    keep_decisions,
+)
 from circe_torch.invariance.dependence import Instruments, shifted_loss
 from circe_torch.invariance.head import Rows, fit_model
 from circe_torch.invariance.last_layer import (
@@ -20,7 +25,7 @@ from circe_torch.invariance.last_layer import (
     read_rows,
     write_layer,
 )
-from circe_torch.invariance.linear import Affine, Losses, ridge_regression
+from circe_torch.invariance.linear import Affine, Losses, principal_components, ridge_regression
 from circe_torch.invariance.shortcut import Shortcut
 from circe_torch.losses import CIRCE, AutoWeight
 from circe_torch.precision import full_precision
@@ -158,7 +163,11 @@ class Recipe(Fitted[RecipePlan]):
         memorises = self._automatic and size > (rows or len(target))
         aims = memorises and self.conditional
         offset = _chosen(self.offset, aims and self._task.classifies and not self.penalty.tolerance)
-        self.store(RecipePlan(shortcut, offset, _chosen(self.keep_best, aims), _chosen(self.correct, memorises)))
+        self.store(
+            RecipePlan(
+                shortcut, offset, _chosen(self.keep_best, aims), _chosen(self.correct, memorises)
+            )
+        )
         self.best = None
         return self
 
@@ -305,13 +314,17 @@ class Recipe(Fitted[RecipePlan]):
             return None
         both = NetworkRows(*map(torch.cat, zip(train[:3], rows[:3], strict=True)))
         instruments, count = self._instruments(both), len(train.output)
-        directions, _ = ridge_regression(train.features, instruments[:count].values.to(train.features))
+        directions, _ = ridge_regression(
+            principal_components(train.features), instruments[:count].values.to(train.features)
+        )
         reference = None
         if train.frozen is not None and rows.frozen is not None:
             linear = self._linear_outputs(both, torch.cat([train.frozen, rows.frozen]))
             reference = independent_part(linear, instruments, self._task.classifies)[count:]
         target = self._task.read_target(rows.target)
-        evidence = HeldOut(rows.output, directions(rows.features), target, instruments[count:], reference)
+        evidence = HeldOut(
+            rows.output, directions(rows.features), target, instruments[count:], reference
+        )
         # A sampler may have given the classes other shares than validation rows have.
         weights = self.fitted().shortcut.class_weights(target)
         rated = self._rated(network, held_out.output, rows)
@@ -333,7 +346,9 @@ class Recipe(Fitted[RecipePlan]):
         nuisance = Variable(rows.nuisance, self.fitted().shortcut.schema)
         read = Rows.read(self._task, frozen, nuisance, rows.target, None)
         read = replace(read, outputs=rows.output.shape[1])
-        return fit_model(self._task, read, self.fitted().shortcut if self.conditional else None).held_out
+        return fit_model(
+            self._task, read, self.fitted().shortcut if self.conditional else None
+        ).held_out
 
     def _known(self, rows: NetworkRows) -> NetworkRows | None:
         """The rows whose nuisance is known, encoded, with outputs of shape (n, k); if enough."""
@@ -358,10 +373,10 @@ class Recipe(Fitted[RecipePlan]):
         )
 
     def extra_repr(self) -> str:
-        if not self.is_fitted:
-            return f"task={self.task!r}"
-        plan = self.fitted()
-        return f"task={self.task!r}, offset={plan.offset}, keep_best={plan.keep_best}, correct={plan.correct}"
+        steps = ("offset", "keep_best", "correct") if self.is_fitted else ()
+        return ", ".join(
+            [f"task={self.task!r}", *(f"{s}={getattr(self.fitted(), s)}" for s in steps)]
+        )
 
 
 def copy_weights(network: nn.Module) -> dict[str, Tensor]:

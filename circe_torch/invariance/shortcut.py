@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from circe_torch.inputs import Data, Encoder, Schema, Variable
-from circe_torch.invariance.linear import Affine, fit_linear_model, ridge_regression, softmax_losses
+from circe_torch.invariance.linear import (
+    Affine,
+    fit_linear_model,
+    principal_components,
+    ridge_regression,
+    softmax_losses,
+)
 from circe_torch.sampling import spread_rows, subsample
 from circe_torch.state import record
 
@@ -61,13 +67,17 @@ class Shortcut:
         splines = Splines.fit(nuisance)
         if not classifies:
             rows = spread_rows(len(target), _WORK // 4)
-            model, _ = ridge_regression(splines(nuisance.values[rows]), target[rows].double())
+            model, _ = ridge_regression(
+                principal_components(splines(nuisance.values[rows])), target[rows].double()
+            )
             return Shortcut(nuisance.schema, splines, model, None, None)
         count = max(len(target.unique()), 8)
         rows = spread_rows(len(target), max(_WORK // count, _ROWS_PER_CLASS * count))
         classes, codes, counts = target[rows].unique(return_inverse=True, return_counts=True)
         inputs, shares = splines(nuisance.values[rows]).float(), counts / len(codes)
-        model, _ = fit_linear_model(inputs, codes, softmax_losses, shares.log(), folds=3, stride=2)
+        model, _ = fit_linear_model(
+            principal_components(inputs), codes, softmax_losses, shares.log(), folds=3, stride=2
+        )
         return Shortcut(nuisance.schema, splines, model, classes, shares)
 
     def encode(self, nuisance: Data) -> Tensor:

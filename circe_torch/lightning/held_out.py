@@ -47,20 +47,36 @@ class HeldOutSteps:
     def observe(self, module: _Module, rows: dict[str, Any]) -> dict[str, float]:
         """The recipe's estimates on the first validation loader's rows."""
         trainer = module.trainer
-        # By now an averaging callback has swapped out the weights that gave these outputs.
-        averagers = StochasticWeightAveraging, WeightAveraging
-        averages = any(isinstance(callback, averagers) for callback in trainer.callbacks)  # type: ignore[attr-defined]
         trains = trainer.state.fn == "fit" and not trainer.sanity_checking
-        keep = trains and not averages and _holds_whole_weights(trainer)
+        # By now an averaging callback has swapped out the weights that gave these outputs.
+        keep = trains and not _averages(trainer) and _holds_whole_weights(trainer)
         labels = rows["target"], rows["nuisance"]
         return module.recipe.observe(module.network, rows["scores"], *labels, keep=keep)
+
+    def on_train_epoch_end(self, module: _Module) -> None:
+        """Finish now if training is over, so that the last epoch's checkpoint holds the result."""
+        trainer = module.trainer
+        spent = (
+            trainer.current_epoch + 1 == trainer.max_epochs
+            or 0 <= trainer.max_steps <= trainer.global_step
+        )
+        stops = trainer.should_stop and not (trainer.min_epochs or trainer.min_steps)
+        if (spent or stops) and not _averages(trainer):
+            self.on_train_end(module)
 
     def on_train_end(self, module: _Module) -> None:
         """Go back to the best step, and correct it."""
         trainer = module.trainer
-        validates = trainer.enable_validation and trainer.val_dataloaders is not None
-        if not (module.recipe.is_fitted and validates and _holds_whole_weights(trainer)):
+        able = (
+            module.recipe.is_fitted and trainer.enable_validation and _holds_whole_weights(trainer)
+        )
+        if not able or self._unfinished is not None:
             return
+        if trainer.val_dataloaders is None:  # no epoch of this run was due to be validated
+            trainer.validating = True
+            with isolate_rng():
+                trainer.fit_loop.epoch_loop.val_loop.setup_data()
+            trainer.training = True
         self._unfinished = copy_weights(module.network)
         unreadable = isinstance(trainer.train_dataloader, Iterator | Mapping)
         training = () if unreadable else training_batches(trainer, TRAINING_ROWS)
@@ -94,6 +110,12 @@ class _Validation:
             if index >= self.trainer.num_val_batches[0]:
                 return
             yield as_in_a_step(self.trainer, batch)
+
+
+def _averages(trainer: Any) -> bool:
+    return any(
+        isinstance(c, StochasticWeightAveraging | WeightAveraging) for c in trainer.callbacks
+    )
 
 
 def _holds_whole_weights(trainer: Trainer) -> bool:

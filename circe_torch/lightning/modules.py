@@ -208,6 +208,9 @@ class PenalizedModule(LightningModule):
         # By now a checkpoint is restored, and each rank's loader gives its own share of the rows.
         self._held_out.on_train_start(self)
 
+    def on_train_epoch_end(self) -> None:
+        self._held_out.on_train_epoch_end(self)
+
     def on_train_end(self) -> None:
         self._held_out.on_train_end(self)
 

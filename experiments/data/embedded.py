@@ -83,7 +83,9 @@ def faces(question: str = "gender", pixels: bool = False, seed: int = 0) -> Task
         members = np.flatnonzero((asked.group == index) & ~table["duplicate"])
         ends = np.cumsum([asked.test_rows, size, round(_VALIDATION_SHARE * size)])
         parts.append(np.split(generator.permutation(members), ends)[:3])
-    test, train, validation = (generator.permutation(np.hstack(part)) for part in zip(*parts, strict=True))
+    test, train, validation = (
+        generator.permutation(np.hstack(part)) for part in zip(*parts, strict=True)
+    )
     inputs = _read_sheets() if pixels else _standardised("utkface/resnet18.npy", train)
     return _task(asked.kind, inputs, asked.target, asked.nuisance, (train, validation, test))
 

@@ -1,6 +1,13 @@
 import pytest
 import torch
-from circe_torch.experiments.baselines import Adversarial, GroupDRO
+from circe_torch.experiments.baselines import (
+    DFR,
+    Adversarial,
+    BalancedSampling,
+    GroupDRO,
+    Groups,
+    Subsampling,
+)
 from circe_torch.experiments.data.task import Rows, Task
 from lightning.pytorch import Trainer
 from torch import nn
@@ -29,10 +36,30 @@ def test_group_dro_finds_the_minimax_prediction():
     assert network.weight.item() == pytest.approx(0.5, abs=0.03)
 
 
-def test_groups_are_cells_of_class_and_nuisance():
-    rows = Rows(torch.ones(4, 1), torch.tensor([0, 0, 1, 1]), torch.tensor([5, 5, 5, 7]))
-    module = GroupDRO(nn.Linear(1, 1), task("binary", rows))
-    assert module.frequencies.tolist() == [0.5, 0.25, 0.25]
+def test_groups_are_cells_of_class_and_nuisance_with_numbers_cut_in_two():
+    rows = Rows(torch.ones(4, 1), torch.tensor([0, 0, 1, 1]), torch.tensor([1.0, 2.0, 3.0, 7.0]))
+    assert Groups(task("binary", rows)).weights(rows).tolist() == [1, 1, 1, 1]
+    cut = Groups(task("binary", rows), nuisance_cut=5).weights(rows)
+    assert cut.tolist() == pytest.approx([2 / 3, 2 / 3, 4 / 3, 4 / 3])
+
+
+def test_subsampling_keeps_the_smallest_groups_size_of_each():
+    group = torch.tensor([0, 1, 0, 0, 2, 1, 0, 2, 2])
+    module = Subsampling(nn.Linear(1, 1), task("binary", Rows(torch.ones(9, 1), 0 * group, group)))
+    assert group[module.chances()].bincount().tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("rival", [BalancedSampling, Subsampling, GroupDRO, DFR])
+def test_a_rival_drops_a_shortcut(rival):
+    torch.manual_seed(0)
+    target = torch.randint(2, (3000,))
+    colour = target.where(torch.rand(3000) < 0.9, 1 - target)
+    rows = Rows(torch.stack([2 * target + torch.randn(3000), colour], 1), target, colour)
+    network = nn.Linear(2, 1)
+    fit(rival(network, task("binary", rows), weight=0.01, learning_rate=0.2), rows, 100)
+    honest, shortcut = network.weight[0].tolist()  # plain training gives 2 and 4.4
+    assert honest > 1.5
+    assert abs(shortcut) < 0.5
 
 
 @pytest.mark.parametrize("labels", [False, True])
@@ -48,9 +75,9 @@ def test_the_network_climbs_the_loss_that_the_adversary_descends(labels):
     scaled = (output - output.mean()) / (output.var(correction=0) + 1e-5).sqrt()
     guess = module.adversary(torch.cat([scaled, module.target_code(rows.target)], dim=1))
     if labels:
-        defeat = nn.functional.cross_entropy(guess, rows.nuisance)
+        defeat = nn.functional.cross_entropy(guess, (rows.nuisance != rows.nuisance[0]).long())
     else:
-        defeat = (guess[:, 0] - (rows.nuisance - rows.nuisance.mean()) / rows.nuisance.std()) ** 2
+        defeat = (guess[:, 0] - module.nuisance_code(rows.nuisance)[:, 0]) ** 2
     objectives = {
         module.network: (output[:, 0] - rows.target).square().mean() - 3 * defeat.mean(),
         module.adversary: defeat.mean(),

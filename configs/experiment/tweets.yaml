@@ -1,0 +1,12 @@
+# @package _global_
+goal: fairness
+
+data:
+  _target_: circe_torch.experiments.data.embedded.tweets
+
+model:
+  hidden: [64]
+optimizer:
+  learning_rate: 1e-3
+trainer:
+  max_steps: 1000

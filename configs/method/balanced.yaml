@@ -1,0 +1,3 @@
+# Draws all groups equally often.
+baseline:
+  _target_: circe_torch.experiments.baselines.BalancedSampling
