@@ -20,7 +20,6 @@ from circe_torch.state.records import move
 
 from .data.task import Rows, Task
 from .models import mlp
-from .settings import SettingsError
 
 _VALIDATION_BATCH = 512
 
@@ -241,7 +240,7 @@ class DFR(GroupMethod):
 
         rows = self._read_validation()
         if rows.layer is None or rows.features is None:
-            raise SettingsError("method=dfr needs a network that ends in an nn.Linear with a bias")
+            raise ValueError("method=dfr needs a network that ends in an nn.Linear with a bias")
         spread, mean = torch.std_mean(rows.features.double(), 0)
         spread = spread + 0.05 * spread.mean()
         ridges = np.logspace(-1, 4, 11)
@@ -252,7 +251,7 @@ class DFR(GroupMethod):
             model.fit((rows.features - mean) / spread, rows.target, self.validation_weights.numpy())
         weight = torch.tensor(model.coef_).reshape(-1, len(mean)).T / spread[:, None]
         if weight.shape[1] != rows.layer.out_features:
-            raise SettingsError("method=dfr needs every class among the validation rows")
+            raise ValueError("method=dfr needs every class among the validation rows")
         write_layer(rows.layer, Affine(weight, torch.tensor(model.intercept_) - mean @ weight))
 
 

@@ -85,17 +85,19 @@ def shifted_loss(
 ) -> float:
     """Estimate the loss where the nuisance says nothing of the target, from rows where it does.
 
-    Least squares splits the outputs into f(y) + β·E[y | z] + noise. Each row then trades its own
-    β·E[y | z] for that of a random row. Unlike weights p(y) / p(y | z), this needs no overlap: it
-    holds where the nuisance all but fixes the target.
+    Least squares splits the outputs into f(y) + β·s(z) + noise, where s(z) is E[y | z] or the logits
+    of p(y | z), and β is one number. Each row then trades its own β·s(z) for that of a random row.
+    Unlike weights p(y) / p(y | z), this holds where the nuisance all but fixes the target.
     """
     given, _ = _functions_of(target, shortcut.classes is not None, nuisance)
-    cues = shortcut(nuisance).double()
-    cues = cues - cues.mean(0)
-    cues = cues @ orthonormaliser(cues)
+    width = outputs.shape[1]
+    cues = shortcut(nuisance) if shortcut.classes is None else shortcut.offset(nuisance, width)
+    if shortcut.classes is not None and width > 1:
+        cues = cues - cues.mean(1, keepdim=True)  # only the differences of logits count
+    cues = (cues - cues.mean(0)).double()
     left = residuals(cues, given)
-    evidence = left.T @ left + _DETERMINED * len(left) * torch.eye(left.shape[1])
-    effects = (cues @ torch.linalg.solve(evidence, left.T @ outputs.double())).to(outputs)
+    slope = (left * outputs).sum() / (left.square() + _DETERMINED * cues.square()).sum()
+    effects = (slope.nan_to_num() * cues).to(outputs)
     generator = seeded(0)
     swaps = (effects[torch.randperm(len(effects), generator=generator)] for _ in range(_SWAPS))
     return sum(losses(outputs - effects + swap, target).mean().item() for swap in swaps) / _SWAPS

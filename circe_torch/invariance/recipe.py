@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -40,17 +41,26 @@ TRAINING_ROWS = 10_000
 
 _VALIDATION_ROWS = 50_000  # these measure a correlation to 0.005
 _STANDARD_ERRORS = 2.0
+_SLACK = 0.15  # memorising puts a correlation of about this size into the training rows
+# Of a numeric target, by the nuisance. Below, the shifted loss's estimate is blind to the shortcut;
+# above, it extrapolates far beyond the rows. Either way it would favour steps that take it.
+_EXPLAINED = (0.02, 0.9)
 _DEAR = 1.25  # a correction that multiplies the shifted loss by this must halve the dependence
 
 
 @record
 class RecipePlan:
-    """What `Recipe.fit` learnt, and which steps it settled on."""
+    """What `Recipe.fit` learnt, and which steps it settled on.
+
+    Attributes:
+        slack: The dependence that the penalty leaves to the offset and the correction.
+    """
 
     shortcut: Shortcut
     offset: bool
     keep_best: bool
     correct: bool
+    slack: float
 
 
 class Recipe(Fitted[RecipePlan]):
@@ -77,7 +87,8 @@ class Recipe(Fitted[RecipePlan]):
             `False` asks for plain independence, and rules out the first two steps.
         offset: Whether to take the first step. It aims at no dependence at all, so a tolerance
             turns its default off.
-        keep_best: Whether to take the second.
+        keep_best: Whether to take the second. For a numeric target its default also needs the
+            nuisance to explain between 2% and 90% of the variance.
         correct: Whether to take the third.
         losses: Gives each row's loss from output and target, if not the task's usual one.
 
@@ -163,11 +174,14 @@ class Recipe(Fitted[RecipePlan]):
         memorises = self._automatic and size > (rows or len(target))
         aims = memorises and self.conditional
         offset = _chosen(self.offset, aims and self._task.classifies and not self.penalty.tolerance)
-        self.store(
-            RecipePlan(
-                shortcut, offset, _chosen(self.keep_best, aims), _chosen(self.correct, memorises)
-            )
+        values = variable.values.cpu()
+        foreseeable = self._task.classifies or (
+            _EXPLAINED[0] < shortcut.explained(values, target[known.cpu()]) < _EXPLAINED[1]
         )
+        keep_best = _chosen(self.keep_best, aims and foreseeable)
+        correct = _chosen(self.correct, memorises)
+        slack = _SLACK * min(shortcut.strength(values), 1.0) if offset else 0.0
+        self.store(RecipePlan(shortcut, offset, keep_best, correct, slack))
         self.best = None
         return self
 
@@ -195,10 +209,28 @@ class Recipe(Fitted[RecipePlan]):
         if not self.weight:
             return loss
         given = target if self.conditional else None
-        term = self.penalty(output if features is None else features, nuisance, given=given)
+        with self._slackened():
+            term = self.penalty(output if features is None else features, nuisance, given=given)
         if not self._automatic:
             self._logs["penalty"] = term.detach()
         return loss + self.weight * term
+
+    @contextmanager
+    def _slackened(self) -> Iterator[None]:
+        """Under the offset, the rows that contradict the shortcut are the first to be memorised.
+
+        Training rows then show a slight dependence of the wrong sign, and a penalty that removed
+        it would put the shortcut back.
+        """
+        if not (self.is_fitted and self._automatic and self.fitted().slack):
+            yield
+            return
+        tolerance = self.penalty.tolerance
+        self.penalty.tolerance = max(tolerance, self.fitted().slack)
+        try:
+            yield
+        finally:
+            self.penalty.tolerance = tolerance
 
     def logs(self) -> dict[str, Any]:
         """The last batch's `task_loss`; the `dependence` and `push`, or a fixed `penalty`."""

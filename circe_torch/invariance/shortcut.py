@@ -98,6 +98,14 @@ class Shortcut:
         logits = ratios.new_zeros(len(ratios), max(outputs, 2)).index_copy(1, self.classes, ratios)
         return logits if outputs > 1 else logits.diff()
 
+    def strength(self, nuisance: Tensor) -> float:
+        """How much the logits vary over these rows; for two classes, the log-odds' spread."""
+        return 2 * self(subsample(nuisance, 2048)).var(0).mean().sqrt().item()
+
+    def explained(self, nuisance: Tensor, target: Tensor) -> float:
+        """The share of a numeric target's variance that E[y | z] explains."""
+        return 1 - ((target - self(nuisance)).var(0).sum() / target.var(0).sum()).item()
+
     def class_weights(self, target: Tensor) -> Tensor:
         """Row weights of mean 1 that give the classes of `target` the shares that `fit` saw."""
         if self.classes is None or self.shares is None:

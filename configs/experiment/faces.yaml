@@ -3,7 +3,7 @@ goal: fairness
 
 data:
   _target_: circe_torch.experiments.data.embedded.faces
-  question: gender # or gender_age, age
+  question: gender # or gender_age, age, age_brightness, age_band
 
 model:
   hidden: [64]

@@ -26,7 +26,7 @@ OLDER = 35
 MIDDLE_AGE, AGE_UNIT = 40, 15
 """As a target, age is counted in units of 15 years from 40."""
 
-_MAJORITY, _MINORITY, _TEST = 3200, 168, 500  # training and test rows of a group: 95% agree
+_AGREE, _DIFFER = (3200, 168, 168, 3200), (168, 3200, 3200, 168)  # 95% follow the shortcut
 _VALIDATION_SHARE = 0.2
 
 
@@ -44,24 +44,44 @@ class Question:
     nuisance: pd.Series
     group: pd.Series
     training_rows: Sequence[int]
-    test_rows: int = _TEST
+    test_rows: int = 500
 
 
-def _questions(faces: pd.DataFrame) -> dict[str, Question]:
-    female, not_white = faces["gender"], (faces["race"] != 0).astype(int)
-    years = faces["age"].astype(float)
-    older, age = (years >= OLDER).astype(int), (years - MIDDLE_AGE) / AGE_UNIT
-    agree = _MAJORITY, _MINORITY, _MINORITY, _MAJORITY
-    differ = _MINORITY, _MAJORITY, _MAJORITY, _MINORITY
-    return {
-        "gender": Question("binary", female, not_white, 2 * female + not_white, agree),
-        "gender_age": Question(
-            "binary", female, years, (2 * female + older).where(years >= 18), differ
-        ),
-        "age": Question(
-            "regression", age, female, (2 * older + female).where(years.between(18, 80)), differ
-        ),
-    }
+def _gender(faces: pd.DataFrame) -> Question:
+    not_white = (faces["race"] != 0).astype(int)
+    return Question("binary", faces["gender"], not_white, 2 * faces["gender"] + not_white, _AGREE)
+
+
+def _gender_age(faces: pd.DataFrame) -> Question:
+    group = (2 * faces["gender"] + (faces["age"] >= OLDER)).where(faces["age"] >= 18)
+    return Question("binary", faces["gender"], faces["age"].astype(float), group, _DIFFER)
+
+
+def _age(faces: pd.DataFrame, nuisance: pd.Series | None = None) -> Question:
+    nuisance = faces["gender"] if nuisance is None else nuisance
+    group = (2 * (faces["age"] >= OLDER) + (nuisance > 0)).where(faces["age"].between(18, 80))
+    return Question("regression", (faces["age"] - MIDDLE_AGE) / AGE_UNIT, nuisance, group, _DIFFER)
+
+
+def _age_brightness(faces: pd.DataFrame) -> Question:
+    brightness = pd.Series(_read_sheets()[: len(faces)].numpy().mean((1, 2, 3)) / 255)
+    return _age(faces, brightness - brightness[faces["age"].between(18, 80)].median())
+
+
+def _age_band(faces: pd.DataFrame) -> Question:
+    band, race = (faces["age"] > 27).astype(int) + (faces["age"] > 44), faces["race"].clip(upper=2)
+    sizes = [1350 if band + race == 2 else 75 for band in range(3) for race in range(3)]
+    group = (3 * band + race).where(faces["age"] >= 18)
+    return Question("multiclass", band, race, group, sizes, test_rows=300)
+
+
+_QUESTIONS = {
+    "gender": _gender,
+    "gender_age": _gender_age,
+    "age": _age,
+    "age_brightness": _age_brightness,
+    "age_band": _age_band,
+}
 
 
 def faces(question: str = "gender", pixels: bool = False, seed: int = 0) -> Task:
@@ -71,13 +91,13 @@ def faces(question: str = "gender", pixels: bool = False, seed: int = 0) -> Task
 
     Args:
         question: `gender` with White or not as the nuisance; `gender_age`, the same with age in
-            years; or `age` with gender.
+            years; `age` with gender; `age_brightness`, with the picture's mean brightness; or
+            `age_band`, one of three, with White, Black or other.
         pixels: Whether the inputs are 8-bit images, and not a ResNet-18's embeddings.
     """
     table = pd.read_csv(_prepared("utkface/labels.csv.gz"))
-    questions = _questions(table)
-    check_choice("question", question, tuple(questions))
-    asked, generator = questions[question], np.random.default_rng(seed)
+    check_choice("question", question, tuple(_QUESTIONS))
+    asked, generator = _QUESTIONS[question](table), np.random.default_rng(seed)
     parts = []
     for index, size in enumerate(asked.training_rows):
         members = np.flatnonzero((asked.group == index) & ~table["duplicate"])

@@ -72,11 +72,15 @@ EMBEDDED = {
     "gender_age": Setting(partial(embedded.faces, "gender_age"), {"nuisance_cut": OLDER}),
     "age": Setting(partial(embedded.faces, "age"), OLDER_TARGET),
     "dialect": Setting(embedded.tweets, {"nuisance_cut": 0.4}),
+    "age_band": Setting(partial(embedded.faces, "age_band")),
+    "age_brightness": Setting(
+        partial(embedded.faces, "age_brightness"), OLDER_TARGET | {"nuisance_cut": 0}
+    ),
 }
 SETTINGS = EMBEDDED | {
     "digits": Setting(partial(coloured_digits, "sklearn"), {}, convnet, learning_rate=3e-3),
     "mnist": Setting(partial(coloured_digits, "mnist"), {}, convnet, learning_rate=3e-3),
-    "pixels": Setting(partial(embedded.faces, "gender", True), {}, PretrainedResNet, 500, 64, 3e-4),
+    "pixels": Setting(partial(embedded.faces, "gender", True), {}, PretrainedResNet, 500, 64),
 }
 
 
