@@ -19,6 +19,7 @@ _STRENGTHS = torch.cat([torch.zeros(1), torch.logspace(-4, 8, 241)]).double()
 _LEAN = 0.5  # in logits; so much bias adds under 5% to a calibrated model's loss
 _NEWTON_STEPS = 8
 _DAMPING = 0.7
+_CONVERGED = 0.02
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,12 @@ def fit_correction(
     if rows.reference is not None:
         basis = torch.cat([basis, rows.reference[trusted]], 1)
     correction = Correction(multipliers @ link.contrasts.T, scale, bias)
-    for step in range(_NEWTON_STEPS if link.squashes else 1):
+    for _ in range(_NEWTON_STEPS if link.squashes else 1):
         scores, slopes = link(correction(outputs, directions)[trusted])
         effects = residuals(slopes * correction.scale * directions[trusted], basis)
         scores = residuals(scores, basis)
         solved = _solve(scores, effects, multipliers, instruments, tolerance)
-        if not step and not solved.any():
+        if (solved - multipliers).norm() <= _CONVERGED * solved.norm():
             break
         multipliers = multipliers.lerp(solved, _DAMPING if link.squashes else 1.0)
         full = multipliers @ link.contrasts.T

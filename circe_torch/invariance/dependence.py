@@ -85,8 +85,8 @@ def shifted_loss(
 ) -> float:
     """Estimate the loss where the nuisance says nothing of the target, from rows where it does.
 
-    Least squares splits the outputs into f(y) + β·s(z) + noise, where s(z) is E[y | z] or the logits
-    of p(y | z), and β is one number. Each row then trades its own β·s(z) for that of a random row.
+    Least squares splits the outputs into f(y) + β·s(z) + noise, where s(z) is E[y | z] or the
+    logits of p(y | z), and β is one number. Each row then trades its β·s(z) for a random row's.
     Unlike weights p(y) / p(y | z), this holds where the nuisance all but fixes the target.
     """
     given, _ = _functions_of(target, shortcut.classes is not None, nuisance)

@@ -15,7 +15,9 @@ Losses = Callable[[Tensor, Tensor], Tensor]
 
 _NEGLIGIBLE = 1e-7  # a variance this far below the largest is float32's rounding
 _RIDGES = 300 * 0.25 ** torch.arange(12.0)  # in units of d / n, near which the best ridge lies
-_PROGRESS = 1e-3  # two ridges in a row that gain less than this share of the loss end the search
+# The search ends after two ridges in a row that gain less than this share of the loss, or one that
+# loses ten times as much.
+_PROGRESS = 1e-3
 
 
 @record
@@ -145,7 +147,7 @@ def fit_linear_model(
         stalls = stalls + 1 if loss > least * (1 - _PROGRESS) else 0
         if loss < least:
             least, best = loss, fitted
-        if stalls == 2:
+        if stalls == 2 or loss > least * (1 + 10 * _PROGRESS):
             break
     weight, bias, _ = best
     model = Affine(weight.mean(0).T, bias.mean(0))
@@ -163,7 +165,7 @@ def minimise(
             steps,
             max_iter=30,
             history_size=10,
-            tolerance_change=1e-6,
+            tolerance_change=1e-5,
             line_search_fn="strong_wolfe",
         )
 
