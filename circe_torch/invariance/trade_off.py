@@ -87,7 +87,7 @@ def trade_off(
     with torch.inference_mode(False), full_precision():
         rows = Rows.read(kind, features, nuisance, given, scores, min_rows=_FOLDS * MIN_ROWS)
         fold = stratified_folds(rows.target, _FOLDS)
-        outputs = torch.empty(len(tolerances), len(fold), rows.outputs, dtype=torch.float64)
+        outputs = torch.empty(len(tolerances), len(fold), rows.outputs)
         for index in range(_FOLDS):
             fitter, measured = Fitter(kind, rows[fold != index], conditional), rows[fold == index]
             for output, tolerance in zip(outputs, tolerances, strict=True):
