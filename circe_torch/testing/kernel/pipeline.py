@@ -159,7 +159,7 @@ def report(
     settings |= {"seed": inputs.seed, "rows_tested": len(split.tested), "compared": bool(outcome)}
     if inputs.groups is not None:
         settings["groups"] = int(inputs.groups.max()) + 1
-    quality = {}
+    quality: dict[str, float] = {}
     for role, variable in zip(("features", "nuisance"), variables, strict=True):
         if not inputs.given.is_constant:
             missed = variable.factors[0].missed if variable.factors else 0.0
