@@ -1,5 +1,6 @@
 """The `circe-run` command. Heavy imports wait until a job starts, so that `--help` is quick."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Any, ClassVar
@@ -49,6 +50,8 @@ def launch(config: DictConfig) -> None:
 
 def main() -> None:
     """Run one job or a sweep; a sweep ends with a table and a report, whatever its jobs did."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some letters
     try:
         launch()
     finally:

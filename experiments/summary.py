@@ -10,7 +10,7 @@ Results = dict[str, Any]
 
 SHOWN = (
     *("test/mse", "shifted/mse", "test/accuracy", "shifted/accuracy"),
-    *("test/odds_gap", "test/nuisance_r2", "effect size"),
+    *("test/auc", "test/odds_gap", "test/nuisance_r2", "effect size"),
 )
 UNVARIED = (
     "seed",
@@ -109,6 +109,12 @@ def describe_job(results: Results) -> str:
         return as_text(*next(study_tables([results])))
     (comparison,) = compare([results])
     note = f"{comparison.selection()}\n{results['audit']['verdict']}"
+    from circe_torch.tasks import describe_collapse  # late, since it imports torch
+
+    metrics = results["metrics"].items()
+    scores = {name.removeprefix("test/"): value for name, value in metrics}
+    if collapse := describe_collapse(scores):
+        note += f"\nWarning: {collapse}"
     return as_text(comparison.title, comparison.table(), note)
 
 

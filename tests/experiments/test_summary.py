@@ -1,6 +1,6 @@
 import pytest
 from circe_torch.experiments.figures import trade_off
-from circe_torch.experiments.summary import compare
+from circe_torch.experiments.summary import compare, describe_job
 
 
 def job(method, seed, shifted, weight=None, shortcut="linear", layer=None, p_value=0.5):
@@ -52,3 +52,10 @@ def test_a_curve_runs_through_the_weights_in_order():
     (comparison,) = compare([job("gcm", 0, 1 / weight, weight) for weight in (10, 2, 100)])
     (curve,) = trade_off(comparison).axes[0].lines
     assert curve.get_ydata() == pytest.approx([0.5, 0.1, 0.01])
+
+
+@pytest.mark.parametrize(("r2", "warned"), [(0.0, True), (0.5, False)])
+def test_a_model_that_is_no_better_than_a_constant_is_called_so(r2, warned):
+    results = job("adversarial", 0, 1.0, 1)
+    results["metrics"]["test/r2"], results["audit"]["verdict"] = r2, "No dependence found."
+    assert ("no better than a constant" in describe_job(results)) == warned
