@@ -246,7 +246,7 @@ class OwnTrainer(InvariantTrainer):
 
 def test_mistakes_are_named_before_any_step(make):
     lacking = [{"input_ids": [0, 1, 11], "label": 0}] * 30
-    tagged = [row | {"label": [0, 1, 0]} for row in rows(32)]
+    tagged = [{**row, "label": None, "labels": [0, 1, 0]} for row in rows(32)]
     tagger = bert(transformers.BertForTokenClassification)
     for options, message in [
         ({"nuisance": "sight"}, "train_dataset must have the column 'sight'"),
@@ -257,7 +257,7 @@ def test_mistakes_are_named_before_any_step(make):
         ({"kind": OwnTrainer}, "leaves out the penalty"),
         ({"model": tagger, "train_dataset": tagged}, "one prediction for each row"),
         ({"model": bert(problem_type="multi_label_classification")}, "multi-label"),
-        ({"task": "binary"}, "one logit"),
+        ({"task": "regression"}, "one output per target value"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             make(**options).train()
