@@ -1,9 +1,8 @@
 """`InvariantTrainer` on a tiny BERT, whose first token is a signal and whose second a shortcut."""
 
 import os
-import subprocess
+import socket
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +11,6 @@ import torch.nn.functional as F
 
 transformers = pytest.importorskip("transformers")
 
-from circe_torch import CIRCE  # noqa: E402
 from circe_torch.integrations.transformers import InvariantTrainer  # noqa: E402
 from circe_torch.testing import audit  # noqa: E402
 
@@ -263,26 +261,32 @@ def test_mistakes_are_named_before_any_step(make):
             make(**options).train()
 
 
-def run_shared_batches(folder, processes):
-    args = arguments(folder, per_device_train_batch_size=32 // processes, optim="sgd")
-    data = {"train_dataset": rows(), "eval_dataset": rows(301, seed=1)}  # not a whole batch
-    outcome = []
-    for options in {"penalty": CIRCE(), "correct": True}, {}:
-        trainer = InvariantTrainer(bert(dropout=0), args, nuisance="site", **data, **options)
-        trainer.train()
-        outcome += [weights(trainer), torch.tensor(trainer.evaluate()["eval_shifted_loss"])]
-    return outcome
+def share_batches(folder, processes):
+    batch = {"per_device_train_batch_size": 32 // processes, "max_steps": 30}
+    batch |= {"eval_strategy": "steps", "eval_steps": 30}
+    args = arguments(folder, optim="sgd", learning_rate=0.1, **batch)
+    data = {"train_dataset": rows(), "eval_dataset": rows(301, seed=1)}  # not whole batches
+    trainer = InvariantTrainer(bert(dropout=0), args, nuisance="site", **data)
+    trainer.train()
+    [evaluated] = (entry for entry in trainer.state.log_history if "eval_loss" in entry)
+    return trainer.model.bert.state_dict(), evaluated["eval_dependence"], weights(trainer)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def work(rank, folder, port):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", OMP_NUM_THREADS="1")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    torch.save(share_batches(folder, 2), folder / f"{rank}.pt")
+    torch.distributed.barrier()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks, and names Linux's loopback interface")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="autograd's device threads forbid a fork")
 def test_two_processes_equal_one(tmp_path):
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command += ["--local-addr=127.0.0.1", "--nproc-per-node=2", __file__, str(tmp_path)]
-    subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=300)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torch.multiprocessing.start_processes(work, (tmp_path, port), nprocs=2, start_method="fork")
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    torch.testing.assert_close(first, run_shared_batches(tmp_path, 1), rtol=0, atol=0.02)
-
-
-if __name__ == "__main__":
-    torch.save(run_shared_batches(sys.argv[1], 2), Path(sys.argv[1], f"{os.environ['RANK']}.pt"))
+    # The corrected last layer is left out: its cross-validation depends on the rows' order.
+    torch.testing.assert_close(first[:2], share_batches(tmp_path, 1)[:2], rtol=0, atol=1e-3)
