@@ -17,6 +17,8 @@ nav:
   - A first run: index.md
   - Test conditional independence: test-independence.md
   - The three variables: variables.md
+  - Fine-tune a pretrained model: fine-tune.md
+  - Make a table model fair: fair-table-model.md
   - Training:
       - Penalties: penalties.md
       - Lightning: lightning.md

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from page_inputs import INPUTS
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = re.compile(r"^```(python|shell)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -34,6 +35,8 @@ def test_page(page, tmp_path, monkeypatch):
         if any(f"from {host}" in code for _, code in examples):
             pytest.importorskip(host)
     monkeypatch.chdir(tmp_path)
+    if page.name in INPUTS:
+        INPUTS[page.name]()
     torch.manual_seed(0)
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     names = {"__name__": "__main__"}
