@@ -187,7 +187,7 @@ class InvariantTrainer(Trainer):
         return super().prediction_step(model, inputs, *args, **kwargs)
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
-        """As `Trainer.evaluate`, adding `shifted_loss` and `dependence` if the nuisance is there."""
+        """As `Trainer.evaluate`; rows with a nuisance add `shifted_loss` and `dependence`."""
         own = eval_dataset is None or (
             isinstance(eval_dataset, str) and eval_dataset == self._validation_name()
         )
