@@ -75,7 +75,7 @@ class AutoWeight(Fitted[Controller]):
     The penalty is the squared norm of a matrix m of cross-covariances. This is the method of
     multipliers for the constraint ‖m‖ ≤ ``tolerance``, in time linear in the batch. Evidence adds
     up across batches, so they may be small. The push is measured in units of the task's own
-    gradient, which the backward pass shows, and is never more than 14 of them. If no useful model
+    gradient, which the backward pass shows, and is never more than 20 of them. If no useful model
     meets the constraint, it settles at its bound, and a warning says so once.
 
     Pass a classifier's logits. It adapts in training mode only; in evaluation mode it returns

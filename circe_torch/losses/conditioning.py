@@ -26,6 +26,7 @@ from circe_torch.state import record
 _RANK_PER_COLUMN, _RANK, _COMPONENTS = 32, 96, 64  # of the default kernel's features
 _CURVES = 8  # in a batch's regression; more would fit away the dependence that is to be measured
 _BATCH_RIDGE = 0.1  # keeps that regression solvable when a batch repeats its values
+_BASIS_CURVES = 12
 _BASIS_CLASSES = 1024  # any further ones share a column
 _LEAST_MASS = 0.02  # of the largest class's, so that a class of a few rows cannot take over
 
@@ -91,7 +92,7 @@ class Smooth:
     def basis(self, given: Tensor) -> Tensor:
         """(n, q) functions of ``given``: a constant, the numbers, and the smoothest curves."""
         return torch.nn.functional.pad(
-            self.terms(given)[:, : self.linear + _CURVES], (1, 0), value=1
+            self.terms(given)[:, : self.linear + _BASIS_CURVES], (1, 0), value=1
         )
 
 

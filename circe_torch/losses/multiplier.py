@@ -2,14 +2,17 @@
 
 For features x and probes t, with bars for running means:
 
-    u = (x − regression of x on given) / its spread      ω = 1 / (1 + u² / 3)
+    u = (x − regression of x on given) / its spread      ω = 1 / (1 + u⁴ / 50)
     m = mean of ω φ(u) tᵀ over the batch                 φ(u) = [u, sines and cosines of u]
     M = Λ + K m̄                                          Λ ← (1 − leak) (Λ + K m̄ / τ)
     push on a row = ω φ′(u)ᵀ M t                         in units of the task's gradient
 
 Nothing is differentiated but φ, so noise and inflation earn the model nothing. The trust ω keeps
 mislabelled rows from setting the push. The gain K makes ‖K m̄‖² = a² + b²‖Λ‖²: a push grows
-exponentially while the evidence keeps its direction, and noise cannot make it large.
+exponentially while the evidence keeps its direction, and noise cannot make it large. But K stays
+below (1.2 / (1 − ρ²)² + N / (4000 v³)) / d^0.3, for the nuisance's correlation ρ with ``given``,
+N training rows, and the share v of the d columns' spread that is left in u. A small dependence is
+worth a large push only if a tight shortcut magnifies it, or many rows show that it is real.
 
 Matrices have a column for each row of the batch, which suits narrow features. The state changes
 in place and no value is read back, so that a CUDA graph can replay the step.
@@ -26,26 +29,29 @@ from circe_torch.losses.probes import ProbeRows, Probes
 from circe_torch.sampling import fixed_normals
 from circe_torch.state import record
 
-MAX_PUSH = 14.0
+MAX_PUSH = 20.0
 """Times the task's gradient. A shortcut with a tenth of the honest inputs' error needs about 9."""
 
-_MAX_WORK = 0.7  # ⟨M, m̄⟩, beside the task's gradient times the features' spread
-_MAX_GAIN = 400.0
-_LEAST_STEP, _GROWTH = 1.3, 0.6  # a and b
-_NOISY_ROWS = 128  # both shrink by √(n / (n + this)), as the batch's own noise grows
-_EVIDENCE_ROWS, _EVIDENCE_STEPS = 800, 10  # m̄ spans the shorter; a longer lag would oscillate
+_MAX_WORK = 0.5  # ⟨M, m̄⟩, beside the task's gradient times the features' spread
+_LEAST_STEP, _GROWTH = 1.35, 0.85  # a and b
+_NOISY_ROWS = 40  # both shrink by √(n / (n + this)), as the batch's own noise grows
+_MAX_GAIN, _TIGHT_GAIN = 300.0, 1.2
+_ROWS_PER_GAIN, _AMPLE_ROWS = 4000, 30_000
+_WIDTH_POWER = 0.3  # a wide layer has more ways to hide a dependence than to remove it
+_EVIDENCE_ROWS, _EVIDENCE_STEPS = 1300, 16  # m̄ spans the shorter; a longer lag would oscillate
 _POWER_STEPS = 20
-_INTEGRAL_STEPS, _INTEGRAL_ROWS = 30, 300  # τ is the sum of the two
-_MEMORY_STEPS = 800
-_CHANCE = 0.5  # over the training rows, a further leak: a few rows show dependence by chance
+_INTEGRAL_STEPS, _INTEGRAL_ROWS = 30, 80  # τ is the sum of the two
+_MEMORY_STEPS = 600
+_CURVED_MEMORY_STEPS = 60  # a large multiplier on a sine would make the loss far from convex
+_CHANCE = 2.0  # over the training rows, a further leak: a few rows show dependence by chance
 _UNWINDING = 0.3  # Λ shrinks by this power of whatever factor the bounds take from the push
 
-_TRUST = 3.0
-_TRUSTED_SHARE = 0.6  # E[ω u²] for a normal u
+_TRUST = 50.0
+_TRUSTED_SHARE = 0.83  # E[ω u²] for a normal u
 _SPREAD_ROWS, _ROWS_PER_TERM = 64, 8
 _LEAST_SPREAD = 0.03  # of the mean column's, so that a nearly dead unit is not magnified
 _CURVED_COLUMNS = 4  # of wider features only the linear moments are kept
-_FREQUENCIES, _AMPLITUDE = (0.85, 1.7), 0.4
+_FREQUENCIES, _AMPLITUDE = (0.85, 1.7), 0.6
 _LANDMARKS = 16
 _READING_ROWS, _READING_STEPS = 2048, 16  # the dependence is read over the longer
 _LEAST_SHARE = 1e-3
@@ -172,7 +178,8 @@ class Multiplier:
         per_row = known_share.reciprocal_().mul_(rate / n)
         evidence = self.evidence.mul_(1 - rate).addcmul_(trusted @ t.T, per_row)
         variances = probes.variances.to(x.dtype)
-        gain = self._gain(variances, width, informative)
+        ceiling = _gain_ceiling(probes, training_rows, unexplained, width)
+        gain = self._gain(variances, width, informative).minimum(ceiling)
         total = torch.addcmul(self.multiplier, gain, evidence)
         if tolerance:
             kept = 1 - gain * (tolerance * _TRUSTED_SHARE) / self._correlation(total, probes)
@@ -197,6 +204,7 @@ class Multiplier:
         leak = 1 / _MEMORY_STEPS + min(_CHANCE / training_rows, 0.5)
         self.multiplier.lerp_(total, 1 / (_INTEGRAL_STEPS + _INTEGRAL_ROWS / informative))
         self.multiplier.mul_(limit.pow_(_UNWINDING).mul_(1 - leak))
+        self.multiplier[width:].mul_(1 - 1 / _CURVED_MEMORY_STEPS)
         return push.mul_(factor).T
 
     def dependence(self, probes: Probes) -> Tensor:
@@ -229,7 +237,7 @@ class Multiplier:
         # For a normal variable the standard deviation is 1.25 mean absolute deviations.
         scale = torch.add(spread, mean, alpha=_LEAST_SPREAD).mul_(1.25).clamp_min_(_TINY)
         u = residuals / scale[:, None]
-        trust = u.square().add_(_TRUST).reciprocal_().mul_(_TRUST)
+        trust = u.square().square_().add_(_TRUST).reciprocal_().mul_(_TRUST)
 
         decay = math.exp(-informative / (_ROWS_PER_TERM * len(basis)))
         mass = self.basis_mass.mul_(decay).add_(basis.square().sum(1))
@@ -278,3 +286,9 @@ class Multiplier:
         if self.landmarks is not None:
             return shares[:width].mean().maximum(shares[width:].mean()).sqrt()
         return shares.view(-1, width).mean(1).max().sqrt()
+
+
+def _gain_ceiling(probes: Probes, training_rows: int, unexplained: Tensor, width: int) -> Tensor:
+    ample = min(training_rows, _AMPLE_ROWS) / _ROWS_PER_GAIN
+    tight = _TIGHT_GAIN / (1 - probes.squared_correlation) ** 2
+    return unexplained.pow(-3).mul_(ample).add_(tight).div_(width**_WIDTH_POWER)

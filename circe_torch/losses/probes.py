@@ -27,12 +27,14 @@ from circe_torch.sampling import fixed_normals
 from circe_torch.state import record
 
 # The total variance of each group of probes is capped, since each probe adds noise to the push.
-_SHORTCUT_VARIANCE, _RESIDUAL_VARIANCE, _PRODUCT_VARIANCE = 2.0, 3.0, 1.5
-_SHORTCUTS, _RESIDUALS, _PRODUCTS = 32, 512, 32  # the most probes of each group
+_SHORTCUT_VARIANCE, _RESIDUAL_VARIANCE, _PRODUCT_VARIANCE = 2.0, 5.0, 2.0
+_SHORTCUT_SCALE, _PRODUCT_SCALE = 0.6, 3.0  # before those caps; the second is for e ⊗ g(c)
+_SHORTCUTS, _RESIDUALS, _PRODUCTS = 32, 512, 48  # the most probes of each group
 _COLUMNS = 256  # of a nuisance with more, the principal components serve
 _CURVED_COLUMNS, _BUMPS = 4, 9  # so few numbers may predict `given` along any curve
 _JOINT_COMPONENTS, _JOINT_SCALE = 32, 0.5  # of the kernel on several columns, beside the columns
-_CONTRASTS = 6  # of a numeric `given`; the k-th counts 1 / k, as in a rough kernel
+_CONTRASTS = 12  # of a numeric `given`; with few, a model uses the nuisance in a sawtooth along it
+_ROUGHNESS = 0.7  # the k-th counts k^−0.7, as in a rough kernel
 _SOFTNESS = 0.05  # directions with less than this share of the top variance may be mere error
 _DETERMINED = 0.01  # a prediction's residual so small beside it is the regression's own error
 _TABLE_CELLS = 32
@@ -80,6 +82,7 @@ class Probes:
         variances: (P,) of the probes.
         whitener: (P, P′) makes the probes uncorrelated, with variances up to 1.
         rank: The sum of those variances.
+        squared_correlation: The largest canonical one between the nuisance and ``given``.
         cells: For a few labels, each possible row [b, c].
         table: And a column for each: its probes, its basis and a 1.
     """
@@ -91,6 +94,7 @@ class Probes:
     variances: Tensor
     whitener: Tensor
     rank: float
+    squared_correlation: float
     cells: Tensor | None = None
     table: Tensor | None = None
 
@@ -194,7 +198,7 @@ def fit_probes(
 
     spreads = residuals[:, start:stop].square().mean(0).sqrt()
     scales = torch.where(spreads > _DETERMINED * strengths.sqrt(), strengths.sqrt() / spreads, 0)
-    shortcuts = capped(placed(scales.diag(), start), _SHORTCUT_VARIANCE)
+    shortcuts = capped(placed(_SHORTCUT_SCALE * scales.diag(), start), _SHORTCUT_VARIANCE)
     if residuals.shape[1] > stop:
         own = _top_one(residuals[:, stop:], whitening(residuals[:, stop:], _SOFTNESS, _COLUMNS))
         joint = _strongest(components, _JOINT_COMPONENTS) * _JOINT_SCALE
@@ -207,15 +211,17 @@ def fit_probes(
     regressors, contrasts = None, orthonormal[:, 1:]
     if not isinstance(conditioning, Classes):
         regressors, contrasts = orthonormal[:, : conditioning.linear + 3], contrasts[:, :_CONTRASTS]
-        contrasts = contrasts / torch.arange(1, contrasts.shape[1] + 1).to(contrasts)
+        contrasts = contrasts / torch.arange(1, contrasts.shape[1] + 1).to(contrasts) ** _ROUGHNESS
     if not with_products or contrasts.shape[1] >= _PRODUCTS:
         contrasts = contrasts[:, :0]
     count, factors = _PRODUCTS // max(contrasts.shape[1], 1), (basis @ contrasts).square().sum(1)
-    paired = [capped(mix[:, :count], _PRODUCT_VARIANCE, factors) for mix in (shortcuts, others)]
+    groups = _SHORTCUT_SCALE * shortcuts, _PRODUCT_SCALE * others
+    paired = [capped(mix[:, :count], _PRODUCT_VARIANCE, factors) for mix in groups]
 
+    strongest = min(float(strengths[:1].sum()), 1 - _DETERMINED**2)
     empty = residuals.new_empty(0)
     mix = torch.cat([shortcuts, others], 1)
-    probes = Probes(mix, regressors, contrasts, torch.cat(paired, 1), empty, empty, 0.0)
+    probes = Probes(mix, regressors, contrasts, torch.cat(paired, 1), empty, empty, 0.0, strongest)
     sample = probes(residuals, basis, basis.any(1)).probes.T
     whitener = _top_one(sample, whitening(sample, _SOFTNESS, sample.shape[1]))
     rank = float((sample @ whitener).square().mean(0).sum())

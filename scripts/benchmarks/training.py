@@ -1,6 +1,6 @@
 """How much of the gap between plain training and an oracle `AutoWeight(CIRCE())` closes.
 
-    python scripts/benchmarks/training.py [TASK ...] [--seeds 0 1 2]
+    python scripts/benchmarks/training.py [TASK ...] [--seeds 7000 7001] [--device cuda]
 
 The oracle is the same network, trained where the shortcut is useless. Shifted rows choose nothing.
 """
@@ -9,6 +9,7 @@ import argparse
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from math import nan
 from statistics import mean
 
 import torch
@@ -104,11 +105,14 @@ class Setting:
     network: Callable[..., nn.Module] = mlp
     batch: int = 256
     has_shortcut: bool = True
+    known: float = 1.0  # the share of training rows whose nuisance is known
 
 
+SHORTCUTS = ("linear", "tricky", "cone")
 SETTINGS = {
-    **{name: Setting(partial(tabular, name)) for name in ("linear", "tricky", "cone")},
-    "sprites": Setting(sprites, convnet),
+    **{name: Setting(partial(tabular, name)) for name in SHORTCUTS},
+    **{f"{name}-tenth-known": Setting(partial(tabular, name), known=0.1) for name in SHORTCUTS},
+    **{f"sprites-{name}": Setting(partial(sprites, name), convnet) for name in SHORTCUTS},
     "batch-64": Setting(tabular, batch=64),
     "other-units": Setting(in_dollars, lambda *shape: nn.Sequential(mlp(*shape), Dollars())),
     "two-nuisances": Setting(partial(drawn, two_nuisances, "regression")),
@@ -125,26 +129,32 @@ SETTINGS = {
 }
 
 
-def shifted_error(setting: Setting, seed: int, method: str) -> float:
+def shifted_error(setting: Setting, seed: int, method: str, device: str) -> float:
     task = setting.task(oracle=method == "oracle", seed=seed)
+    assert task.shifted is not None
+    nuisance = task.train.nuisance
+    if setting.known < 1:  # the rows are in no order
+        nuisance = nuisance.where(torch.arange(len(nuisance)) < setting.known * len(nuisance), nan)
+    rows = replace(task.train, nuisance=nuisance)
+    train_rows, shifted = (Rows(*(x.to(device) for x in part[:])) for part in (rows, task.shifted))
+    task = replace(task, train=train_rows)
     regulariser = fitted(AutoWeight(CIRCE()), task) if method == "circe" else None
     torch.manual_seed(seed)
-    network = setting.network(task.input_shape, task.outputs)
+    network = setting.network(task.input_shape, task.outputs).to(device)
     train(network, task, regulariser, steps=1500, batch=setting.batch)
-    assert task.shifted is not None
-    return error(predict(network, task, task.shifted), task.shifted.target)
+    return error(predict(network, task, shifted), shifted.target)
 
 
-def results(names: Sequence[str], seeds: Sequence[int]) -> Iterator[list[str]]:
+def results(names: Sequence[str], seeds: Sequence[int], device: str) -> Iterator[list[str]]:
     for name in names:
         setting = SETTINGS[name]
         plain, ours = (
-            [shifted_error(setting, seed, method) for seed in seeds]
+            [shifted_error(setting, seed, method, device) for seed in seeds]
             for method in ("plain", "circe")
         )
         each = ", ".join(f"{value:.3g}" for value in ours)
         if setting.has_shortcut:
-            oracle = mean(shifted_error(setting, seed, "oracle") for seed in seeds)
+            oracle = mean(shifted_error(setting, seed, "oracle", device) for seed in seeds)
             closed = (mean(plain) - mean(ours)) / (mean(plain) - oracle)
             outcome = [f"{oracle:.3g}", f"{closed:.1%} closed"]
         else:
@@ -155,12 +165,15 @@ def results(names: Sequence[str], seeds: Sequence[int]) -> Iterator[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(SETTINGS)}; all by default")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(7000, 7005))
+    parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     if unknown := set(arguments.tasks) - set(SETTINGS):
         parser.error(f"no such task: {', '.join(sorted(unknown))}")
     header = ["task", "plain", "`AutoWeight(CIRCE())` (each seed)", "oracle", "result"]
-    print_table(header, results(arguments.tasks or list(SETTINGS), arguments.seeds))
+    print_table(
+        header, results(arguments.tasks or list(SETTINGS), arguments.seeds, arguments.device)
+    )
 
 
 if __name__ == "__main__":
