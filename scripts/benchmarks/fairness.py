@@ -1,23 +1,28 @@
-"""Accuracy against fairness on Adult and on Communities and Crime, beside fairret and fairlearn.
+"""Accuracy against fairness on four public tables, beside fairret and fairlearn.
 
-    python scripts/benchmarks/fairness.py adult|communities [--seeds 0 1 2 3 4]
+    python scripts/benchmarks/fairness.py [adult compas communities law_school] [--seeds 7000 7005]
 
 Every method trains the same 64-unit network for the same number of steps, with Adam at 1e-3.
 """
 
-import argparse
+import logging
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
-from circe_torch.experiments.data.fairness import adult, communities
+from circe_torch.experiments.data.fairness import adult, communities, compas, law_school
 from circe_torch.experiments.data.task import Task
 from circe_torch.experiments.models import mlp
-from loop import LEARNING_RATE, Regulariser, error, fitted, predict, train
+from lightning.pytorch import Trainer
+from loop import LEARNING_RATE, error, predict, train
 from measure import print_table
+from real import seed_parser
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from circe_torch import CIRCE, AutoWeight, metrics
+from circe_torch import CIRCE, AutoWeight, FairnessModule, metrics
+from circe_torch.tasks import find_task
 
 Method = Callable[[nn.Module, Task, int], object]
 """Trains a network in place on a task, for a number of steps."""
@@ -27,24 +32,14 @@ def plain(network: nn.Module, task: Task, steps: int) -> None:
     train(network, task, None, steps)
 
 
-def penalised(penalty: nn.Module, task: Task, weight: float = 1.0) -> Regulariser:
-    """Like the peers, and like `FairnessModule`, it sees a classifier's probabilities."""
-    regulariser = fitted(penalty, task, weight)
-    if task.kind != "binary":
-        return regulariser
-    return lambda logits, *labels: regulariser(logits.sigmoid(), *labels)
-
-
 def automatic(tolerance: float, network: nn.Module, task: Task, steps: int) -> None:
-    train(network, task, penalised(AutoWeight(CIRCE(), tolerance=tolerance), task), steps)
-
-
-def on_logits(network: nn.Module, task: Task, steps: int) -> None:
-    train(network, task, fitted(AutoWeight(CIRCE()), task), steps)
-
-
-def fixed(weight: float, network: nn.Module, task: Task, steps: int) -> None:
-    train(network, task, penalised(CIRCE(), task, weight), steps)
+    penalty = AutoWeight(CIRCE(), tolerance=tolerance)
+    module = FairnessModule(network, penalty, task=task.kind, learning_rate=LEARNING_RATE)
+    Trainer(max_steps=steps, accelerator="cpu", barebones=True).fit(
+        module,
+        DataLoader(task.train, 256, shuffle=True, collate_fn=tuple, drop_last=True),
+        DataLoader(task.validation, 4096, collate_fn=tuple),
+    )
 
 
 def fairret(weight: float, network: nn.Module, task: Task, steps: int) -> None:
@@ -80,13 +75,14 @@ def fairlearn(weight: float, network: nn.Module, task: Task, steps: int) -> None
     estimator.fit(inputs, target, sensitive_features=nuisance)
 
 
-def adult_scores(network: nn.Module, task: Task) -> list[float]:
+def classifier_scores(network: nn.Module, task: Task) -> list[float]:
     rows, decisions = task.test, predict(network, task, task.test)
+    scores = find_task(task.kind).score(network(rows.inputs).detach(), rows.target)
     gap = metrics.odds_gap(decisions, rows.nuisance, given=rows.target)
-    return [100 * (1 - error(decisions, rows.target)), 100 * gap]
+    return [100 * scores["accuracy"], 100 * scores["balanced_accuracy"], 100 * gap]
 
 
-def communities_scores(network: nn.Module, task: Task) -> list[float]:
+def regression_scores(network: nn.Module, task: Task) -> list[float]:
     """The error, and a measure of dependence that no method trained on."""
     rows, predictions = task.test, predict(network, task, task.test)
     explained = metrics.nuisance_r2(predictions, rows.nuisance, given=rows.target)
@@ -98,27 +94,22 @@ def sweep(label: str, method: Callable[..., None], values: Sequence[float]) -> d
 
 
 def methods(data: str) -> dict[str, Method]:
-    common: dict[str, Method] = {"plain": plain, "`AutoWeight(CIRCE())`": partial(automatic, 0.0)}
+    found: dict[str, Method] = {"plain": plain, "default": partial(automatic, 0.0)}
+    found |= sweep("tolerance", automatic, [0.05, 0.15])
     if data == "adult":
-        return {
-            **common,
-            **sweep("the same, tolerance", automatic, [0.02, 0.05, 0.1]),
-            "the default, on logits": on_logits,
-            **sweep("CIRCE, weight", fixed, [0.3, 1, 3, 10, 30]),
-            **sweep("fairret, weight", fairret, [0.03, 0.1, 0.3, 1, 3]),
-            **sweep("fairlearn, alpha", fairlearn, [0.1, 0.3, 1, 3]),
-        }
-    return {
-        **common,
-        **sweep("the same, tolerance", automatic, [0.1, 0.2]),
-        **sweep("CIRCE, weight", fixed, [0.3, 1, 3]),
-        **sweep("fairlearn, alpha", fairlearn, [0.1, 0.3, 1, 3]),
-    }
+        found |= sweep("fairret, weight", fairret, [0.3, 1])
+    if data in ("adult", "communities"):
+        found |= sweep("fairlearn, alpha", fairlearn, [0.3, 1])
+    return found
 
 
+CLASSIFIER = classifier_scores, ["accuracy, %", "balanced accuracy, %", "odds gap, points"], ".1f"
+REGRESSION = regression_scores, ["test MSE", "nuisance R²"], ".3f"
 BENCHMARKS = {
-    "adult": (adult, 1000, adult_scores, ["accuracy, %", "odds gap, points"], ".1f"),
-    "communities": (communities, 500, communities_scores, ["test MSE", "nuisance R²"], ".3f"),
+    "adult": (adult, 1000, *CLASSIFIER),
+    "compas": (compas, 500, *CLASSIFIER),
+    "communities": (communities, 200, *REGRESSION),
+    "law_school": (law_school, 500, *REGRESSION),
 }
 
 
@@ -136,12 +127,11 @@ def results(data: str, seeds: Sequence[int]) -> Iterator[list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", choices=BENCHMARKS)
-    parser.add_argument("--seeds", nargs="+", type=int, default=list(range(5)))
-    arguments = parser.parse_args()
-    header = ["method", *BENCHMARKS[arguments.data][3]]
-    print_table(header, results(arguments.data, arguments.seeds))
+    arguments = seed_parser(__doc__).parse_args()
+    warnings.simplefilter("ignore")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    for data in arguments.tasks or BENCHMARKS:
+        print_table([f"`{data}`", *BENCHMARKS[data][3]], results(data, range(*arguments.seeds)))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from circe_torch.experiments.data import embedded
 from circe_torch.experiments.data.digits import coloured_digits
 from circe_torch.experiments.data.task import Task
 from circe_torch.experiments.models import convnet, mlp
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from measure import print_table
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -32,6 +32,7 @@ from circe_torch.lightning import PenalizedModule
 from circe_torch.tasks import find_task
 
 HEAD = partial(mlp, hidden=[64])
+PATIENCE = 250
 VALIDATIONS = 40  # at most, and at most one for each epoch
 
 
@@ -119,6 +120,17 @@ RIVALS: dict[str, tuple[type[baselines.GroupMethod], Sequence[float]]] = {
 """Each with its weights, of which the validation rows pick one."""
 
 
+class Patience(Callback):
+    """Ends a rival's run once its best step lies `PATIENCE` steps back."""
+
+    best, since = None, 0
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        if module.recipe.best is not self.best or self.best is None:
+            self.best, self.since = module.recipe.best, trainer.global_step
+        trainer.should_stop = trainer.global_step >= self.since + PATIENCE
+
+
 def train(setting: Setting, seed: int, method: str) -> tuple[Task, nn.Module]:
     task = setting.load(seed=seed, **({"oracle": True} if method == "oracle" else {}))
 
@@ -131,6 +143,7 @@ def train(setting: Setting, seed: int, method: str) -> tuple[Task, nn.Module]:
         trainer = Trainer(
             max_steps=setting.steps,
             check_val_every_n_epoch=max(1, epochs // VALIDATIONS),
+            callbacks=Patience() if method in RIVALS else None,
             devices=1,
             barebones=True,
         )
