@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from circe_torch.inputs import Data, Variable, as_numbers, read_known
 from circe_torch.invariance.correction import (
@@ -40,6 +41,11 @@ TRAINING_ROWS = 10_000
 """How many training rows `Recipe.finish` reads, to learn the correction's directions."""
 
 _VALIDATION_ROWS = 50_000  # these measure a correlation to 0.005
+_MAX_REFERENCE_OUTPUTS = 32  # with more, the linear model would take minutes
+_UNCORRECTED = (
+    f"the last layer is not corrected: that takes {MIN_ROWS} training rows and as many validation "
+    "rows whose nuisance is known, in batches that can be read again"
+)
 _STANDARD_ERRORS = 2.0
 _SLACK = 0.15  # memorising puts a correlation of about this size into the training rows
 # Of a numeric target, by the nuisance. Below, the shifted loss's estimate is blind to the shortcut;
@@ -170,7 +176,8 @@ class Recipe(Fitted[RecipePlan]):
             target = self._task.read_target(given)
             variable, _, known = read_known(nuisance, as_numbers(target))
             shortcut = Shortcut.fit(variable, target[known.cpu()], self._task.classifies)
-        size = sum(part.numel() for part in network.parameters() if part.requires_grad)
+        trained = (part for part in network.parameters() if part.requires_grad)
+        size = sum(math.inf if is_lazy(part) else part.numel() for part in trained)
         memorises = self._automatic and size > (rows or len(target))
         aims = memorises and self.conditional
         offset = _chosen(self.offset, aims and self._task.classifies and not self.penalty.tolerance)
@@ -297,13 +304,14 @@ class Recipe(Fitted[RecipePlan]):
         if not self.is_fitted:
             return {}
         held_out = read_rows(network, validation, _VALIDATION_ROWS, across_ranks)
-        if held_out is None:
-            return {}
         before = self.best
-        self.observe(network, *held_out[:3])
+        if held_out is not None:
+            self.observe(network, *held_out[:3])
         if before is not None and self.best is before:
             network.load_state_dict(before["weights"], strict=False)
             held_out = read_rows(network, validation, _VALIDATION_ROWS, across_ranks)
+        if held_out is None and self.fitted().correct:
+            warnings.warn(_UNCORRECTED, stacklevel=2)
         if held_out is None or not held_out.output.isfinite().all():
             return {}
         output = held_out.output
@@ -338,11 +346,7 @@ class Recipe(Fitted[RecipePlan]):
         """The last layer's new map; `None` if the held-out rows give no reason to change it."""
         train, rows = seen and self._known(seen), self._known(held_out)
         if train is None or train.features is None or rows is None:
-            warnings.warn(
-                f"the last layer is not corrected: that takes {MIN_ROWS} training rows and as many "
-                "validation rows whose nuisance is known, in batches that can be read again",
-                stacklevel=3,
-            )
+            warnings.warn(_UNCORRECTED, stacklevel=3)
             return None
         both = NetworkRows(*map(torch.cat, zip(train[:3], rows[:3], strict=True)))
         instruments, count = self._instruments(both), len(train.output)
@@ -350,7 +354,10 @@ class Recipe(Fitted[RecipePlan]):
             principal_components(train.features), instruments[:count].values.to(train.features)
         )
         reference = None
-        if train.frozen is not None and rows.frozen is not None:
+        affordable = (
+            rows.output.shape[1] <= _MAX_REFERENCE_OUTPUTS and both.target.unique().numel() > 1
+        )
+        if train.frozen is not None and rows.frozen is not None and affordable:
             linear = self._linear_outputs(both, torch.cat([train.frozen, rows.frozen]))
             reference = independent_part(linear, instruments, self._task.classifies)[count:]
         target = self._task.read_target(rows.target)

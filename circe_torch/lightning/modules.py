@@ -124,6 +124,12 @@ class PenalizedModule(LightningModule):
         """The recipe's penalty."""
         return self.recipe.penalty
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "penalty":  # nn.Module would register it, and pass a property's setter by
+            self.recipe.penalty = value
+        else:
+            super().__setattr__(name, value)
+
     def forward(self, inputs: Any) -> Any:
         return call_network(self.network, inputs)
 

@@ -217,3 +217,26 @@ def test_metrics_leave_out_rows_whose_nuisance_is_unknown():
     assert logged["test/accuracy"] == pytest.approx(
         ((module(inputs)[:, 0] > 0) == target).float().mean()
     )
+
+
+ODD = {
+    "dead units": lambda x, y, z: (0 * x, y, z),
+    "one class in validation": lambda x, y, z: (x, y * (len(y) > 100), z),
+    "a new class in validation": lambda x, y, z: (x, y + (len(y) <= 100), z),
+    "a constant nuisance": lambda x, y, z: (x, y, 0 * z),
+    "the target as nuisance": lambda x, y, z: (x, y, y),
+    "new labels": lambda x, y, z: (x, y, [f"{len(y)}-{label}" for label in z.tolist()]),
+    "wide numbers": lambda x, y, z: (x, y, 1e6 * torch.randn(len(y), 50) + z[:, None]),
+    "unknown in validation": lambda x, y, z: (x, y, z / (len(y) > 100) * (len(y) > 100)),
+}
+
+
+@pytest.mark.parametrize("task", ["multiclass", "regression"])
+@pytest.mark.parametrize("case", ODD)
+def test_odd_rows_never_cost_a_trained_network(task, case):
+    train, validation = (ODD[case](*rows(n, width=4)) for n in (300, 100))
+    model = nn.Sequential(nn.LazyLinear(8), nn.ReLU(), nn.Linear(8, 1 + 2 * (task != "regression")))
+    recipe = Recipe(task=task).fit(train[2], given=train[1], network=model)
+    recipe(model(train[0]), *train[1:]).backward()
+    assert "shifted_loss" in recipe.finish(model, [train], [validation])
+    assert model(train[0]).isfinite().all()

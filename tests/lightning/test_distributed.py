@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 from lightning_setups import network, shortcut_loader, trainer
+from torch import nn
 
-from circe_torch import AuditCallback, FairnessModule
+from circe_torch import CIRCE, AuditCallback, FairnessModule
 
 
 def train_and_test(devices, checkpoint, **options):
@@ -29,6 +30,19 @@ def train_and_test(devices, checkpoint, **options):
         "metrics": {name: value for name, value in metrics.items() if name.startswith("test/")},
         "audited_rows": callback.result.n,
     }
+
+
+def finished_weights(devices, **options):
+    """With the offset, the best step and the correction, which pool the rows of all ranks."""
+    steps = dict.fromkeys(["offset", "keep_best", "correct"], True)
+    module = FairnessModule(network(), nn.Identity(), task="binary", learning_rate=0.01, **steps)
+    module.penalty = CIRCE()
+    run, data = trainer(devices=devices, max_epochs=3, **options), shortcut_loader("binary").dataset
+    sampler = torch.utils.data.DistributedSampler(data, devices, run.global_rank, shuffle=False)
+    batches = torch.utils.data.DataLoader(data, 64 // devices, sampler=sampler)
+    run.fit(module, batches, shortcut_loader("binary", rows=301, seed=1))
+    assert not torch.equal(module.network[3].weight, module.recipe.best["weights"]["3.weight"])
+    return torch.nn.utils.parameters_to_vector(module.parameters()).detach()
 
 
 def audited_rows(**options):
@@ -51,12 +65,14 @@ def test_two_processes_equal_one(tmp_path):
         assert outcome["metrics"] == pytest.approx(single["metrics"], abs=1e-3)
         assert outcome["audited_rows"] == 101  # the sampler pads to 102
         assert outcome["unsharded_rows"] == [101] * (3 - rank)
+    assert torch.equal(*(torch.load(tmp_path / f"{rank}.pt")["finished"] for rank in range(2)))
     assert len(torch.load(tmp_path / "both.ckpt")["random_states"]) == 2
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     outcome = train_and_test(2, folder / "both.ckpt", strategy="ddp")
+    outcome["finished"] = finished_weights(2, strategy="ddp")
     outcome["unsharded_rows"] = [
         audited_rows(devices=2, strategy="ddp", use_distributed_sampler=False),
         audited_rows(devices=1),
