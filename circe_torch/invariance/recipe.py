@@ -46,7 +46,6 @@ _UNCORRECTED = (
     f"the last layer is not corrected: that takes {MIN_ROWS} training rows and as many validation "
     "rows whose nuisance is known, in batches that can be read again"
 )
-_STANDARD_ERRORS = 2.0
 _SLACK = 0.15  # memorising puts a correlation of about this size into the training rows
 # Of a numeric target, by the nuisance. Below, the shifted loss's estimate is blind to the shortcut;
 # above, it extrapolates far beyond the rows. Either way it would favour steps that take it.
@@ -257,9 +256,7 @@ class Recipe(Fitted[RecipePlan]):
     ) -> dict[str, float]:
         """Judge the network by its output on all validation rows, and keep its step if best.
 
-        A step replaces the one kept if its `shifted_loss` is lower, or if its outputs depend
-        clearly less on the nuisance: that estimate sees no shortcut that is uncorrelated with the
-        target. The rows may be as skewed as the training rows.
+        The rows may be as skewed as the training rows.
 
         Returns:
             The `shifted_loss`, an estimate of the loss where the shortcut is useless, and the
@@ -277,7 +274,8 @@ class Recipe(Fitted[RecipePlan]):
             loss = shifted_loss(shortcut, rows.output, read, rows.nuisance, losses)
             dependence = self._instruments(rows).dependence(rows.output)
         found = {"shifted_loss": loss, "dependence": dependence}
-        if keep and self.fitted().keep_best and self._improves(found, len(rows.output)):
+        least = math.inf if self.best is None else self.best["shifted_loss"]
+        if keep and self.fitted().keep_best and loss < least:
             self.best = {**found, "weights": copy_weights(network)}
         return found
 
@@ -331,14 +329,6 @@ class Recipe(Fitted[RecipePlan]):
         if collapse := describe_collapse(scores):
             warnings.warn(collapse, stacklevel=2)
         return scores | found
-
-    def _improves(self, found: dict[str, float], rows: int) -> bool:
-        if self.best is None:
-            return True
-        clearly_less = self.best["dependence"] - _STANDARD_ERRORS / rows**0.5
-        return found["shifted_loss"] < self.best["shifted_loss"] or (
-            found["dependence"] < clearly_less
-        )
 
     def _corrected_layer(
         self, network: nn.Module, seen: NetworkRows | None, held_out: NetworkRows
