@@ -46,6 +46,7 @@ _CURVED_MEMORY_STEPS = 60  # a large multiplier on a sine would make the loss fa
 _CHANCE = 2.0  # over the training rows, a further leak: a few rows show dependence by chance
 _UNWINDING = 0.3  # Λ shrinks by this power of whatever factor the bounds take from the push
 
+_CENTRING_ROWS = 64  # a smaller batch tells too little of that function to remove it
 _TRUST = 50.0
 _TRUSTED_SHARE = 0.83  # E[ω u²] for a normal u
 _SPREAD_ROWS, _ROWS_PER_TERM = 64, 8
@@ -191,6 +192,9 @@ class Multiplier:
         # A row's own term in m̄ would pull it towards the regression, which favours the shortcut.
         own = t.square().sum(0).mul_(own_gain * per_row)
         push = pull_back(torch.addcmul(total @ t, trusted, own, value=-1)).mul_(trust)
+        # What is a function of `given` in the push is only noise, to a mean and slope at that.
+        mass = rows.basis.square().sum(1).add_(_CENTRING_ROWS)
+        push.addmm_((push @ rows.basis.T).div_(mass), rows.basis, alpha=-1)
         push *= per_row.mul_(n / rate)
         size = torch.linalg.vector_norm(push).div_(math.sqrt(n * width))
 
