@@ -14,7 +14,7 @@ import torch
 from circe_torch.experiments.models import mlp
 from measure import duration, print_table, seconds
 
-from circe_torch import CIRCE, GCM, HSIC, KCI, AutoWeight, DomainShiftModule
+from circe_torch import CIRCE, GCM, AutoWeight, DomainShiftModule
 
 STEPS = 100
 IMPORT = "import time, torch; start = time.perf_counter(); {}; print(time.perf_counter() - start)"
@@ -62,7 +62,7 @@ def steps(batch: int) -> Iterator[list[object]]:
             module, iter(batches)
         )
 
-    for kind in (None, CIRCE, KCI, HSIC, GCM):
+    for kind in (None, CIRCE, GCM):
         penalty = None if kind is None else AutoWeight(kind()).fit(nuisance, given=target)
         times = (seconds(partial(loop, penalty), 0.8) / STEPS for loop in (plain, in_lightning))
         yield [batch, "none" if kind is None else kind.__name__, *map(duration, times)]

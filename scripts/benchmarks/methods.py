@@ -116,7 +116,7 @@ def comparisons() -> Iterator[list[str]]:
 def growth() -> Iterator[list[str]]:
     """What ten times the rows cost."""
     jobs: dict[str, tuple[int, Callable[[np.ndarray], object]]] = {
-        "`ccit`, 8 given columns": (2000, lambda t: ccit(t[:, 0], t[:, 1], given=t[:, 2:])),
+        "`ccit`, 8 given columns": (1000, lambda t: ccit(t[:, 0], t[:, 1], given=t[:, 2:])),
         "`SequentialTest`": (20_000, lambda t: SequentialTest().update(t[:, 0], t[:, 1])),
         "`distance_covariance`, 10 columns": (10_000, distance_covariance),
         "`DependenceFeatures`, 10 columns": (3000, DependenceFeatures().fit_transform),
