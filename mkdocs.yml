@@ -38,6 +38,6 @@ nav:
       - Training results: results.md
       - Results of the tests: results-tests.md
       - Testing studies: studies.md
-  - Speed: benchmarks.md
+  - Speed: speed.md
   - Architecture: architecture.md
   - API reference: api.md
