@@ -14,30 +14,33 @@ plugins:
             show_bases: false
             heading_level: 3
 nav:
-  - A first run: index.md
-  - Test conditional independence: test-independence.md
-  - The three variables: variables.md
-  - Fine-tune a pretrained model: fine-tune.md
-  - Make a table model fair: fair-table-model.md
-  - Training:
-      - Penalties: penalties.md
-      - Lightning: lightning.md
-      - Fairness: fairness.md
-      - Domain shift: domain-shift.md
-      - Kernels and the embedding: kernels.md
-  - Testing:
+  - Start here: index.md
+  - Jobs:
+      - Remove a shortcut from a network: remove-a-shortcut.md
+      - Fine-tune a pretrained model: fine-tune.md
+      - Make a table model fair: fair-table-model.md
       - Audit a model: audit-a-model.md
+      - Test conditional independence: test-independence.md
+  - Reference for training:
+      - The three variables: variables.md
+      - Penalties: penalties.md
+      - Fairness: fairness.md
+      - Lightning: lightning.md
+      - Experiments with circe-run: experiments.md
+      - Kernels and the embedding: kernels.md
+  - Reference for testing:
       - Gaps between groups: gaps.md
       - Auditing a file: audit-files.md
       - The kernel tests: testing.md
       - The sequential and classifier tests: other-tests.md
       - Causal discovery: causal-discovery.md
       - Dependence structure: structure.md
-  - Experiments:
-      - Running them: experiments.md
-      - Training results: results.md
-      - Results of the tests: results-tests.md
-      - Testing studies: studies.md
-  - Speed: speed.md
-  - Architecture: architecture.md
-  - API reference: api.md
+  - Results:
+      - Training on generated problems: results-training.md
+      - Training on real data: results-real.md
+      - Level and power of the tests: results-tests.md
+      - Studies of the tests: studies.md
+      - Speed: speed.md
+  - For developers:
+      - Architecture: architecture.md
+      - API reference: api.md

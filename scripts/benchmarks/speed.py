@@ -36,8 +36,9 @@ def save(name: str, tables: str) -> None:
 
 def main() -> None:
     listed = SECTION.findall(PAGE.read_text("utf-8"))
+    on_cpu = [name for name in listed if name != "gpu"]
     parser = argparse.ArgumentParser(prog="scripts/benchmark")
-    parser.add_argument("names", nargs="*", default=listed, help=f"of {', '.join(listed)}")
+    parser.add_argument("names", nargs="*", default=on_cpu, help=f"of {', '.join(listed)}")
     parser.add_argument("--save", action="store_true", help="write the tables into docs/speed.md")
     options, failed = parser.parse_args(), []
     if options.save and (unlisted := set(options.names) - set(listed)):
