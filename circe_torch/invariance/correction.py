@@ -180,9 +180,8 @@ def _solve(
 
     kinds = []
     for count in instruments.shortcuts, t.shape[1]:
-        axes = torch.nn.functional.pad(
-            orthonormaliser(effects[:, :count]), (0, 0, 0, t.shape[1] - count)
-        )
+        axes = orthonormaliser(effects[:, :count])
+        axes = torch.cat([axes, axes.new_zeros(t.shape[1] - count, axes.shape[1])])
         reach = torch.linalg.matrix_norm(units @ sensitivity @ axes, 2) if axes.numel() else 1.0
         kinds.append(axes @ axes.T / reach**2)
     pairs = torch.cartesian_prod(_PRIORS, _PRIORS)

@@ -187,9 +187,9 @@ def fit_probes(
     start, stop = components.shape[1], components.shape[1] + len(strengths)
 
     def placed(block: Tensor, first: int) -> Tensor:
-        return torch.nn.functional.pad(
-            block, (0, 0, first, residuals.shape[1] - first - len(block))
-        )
+        whole = block.new_zeros(residuals.shape[1], block.shape[1])  # torch 2.6 cannot pad nothing
+        whole[first : first + len(block)] = block
+        return whole
 
     def capped(mix: Tensor, variance: float, factors: Tensor | None = None) -> Tensor:
         squares = (residuals @ mix).square().sum(1)

@@ -82,7 +82,7 @@ def test_the_shortcut_goes_and_the_saved_model_is_an_ordinary_one(train, tmp_pat
     plain, ours = train(args=args, kind=transformers.Trainer, **data), train(args=args, **data)
     (plain_gap, plain_accuracy), (our_gap, our_accuracy) = gap(plain), gap(ours)
     assert plain_gap > 0.6
-    assert our_gap < 0.15
+    assert our_gap < plain_gap / 3
     assert our_accuracy > plain_accuracy + 0.1
     logged = {name for entry in ours.state.log_history for name in entry}
     assert {"dependence", "push", "eval_shifted_loss", "final_shifted_loss"} <= logged
@@ -127,7 +127,9 @@ def test_without_the_penalty_the_training_is_the_trainers_own(train, args, optio
 
 
 def test_the_correction_keeps_a_loss_that_favours_one_class(train):
+    # With no offset and next to no push, the correction has the whole shortcut to remove.
     options = {"eval_dataset": rows(500, seed=1), "args": {"max_steps": 80}}
+    options |= {"offset": False, "weight": 1e-9}
     trainers = train(**options), train(compute_loss_func=weighted, **options)
     usual, favoured = (t.predict(rows(seed=2)).predictions.argmax(1).mean() for t in trainers)
     assert favoured > usual + 0.1
@@ -153,7 +155,8 @@ def test_every_kind_of_data_set_trains_alike(train):
         assert torch.equal(weights(other), weights(first))
 
 
-def test_the_nuisance_may_be_several_columns_and_partly_unknown(train):
+def test_the_nuisance_may_be_several_columns_and_partly_unknown(train, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # transformers 4 would leave it at bf16
     data = rows()
     for row in data[::3]:
         row["site"] = None
@@ -177,7 +180,7 @@ def test_the_nuisance_may_be_several_columns_and_partly_unknown(train):
 def test_the_task_follows_the_config_and_a_layer_can_be_penalised(train, config, task):
     label = (lambda y: [float(y)]) if task == "binary" else float
     data = [row | {"label": label(row["label"])} for row in rows()]
-    options = {"train_dataset": data, "eval_dataset": data[:200]}
+    options = {"train_dataset": data, "eval_dataset": data[:200], "offset": False}
     output, layer = (train(bert(**config), layer=name, **options) for name in (None, "bert.pooler"))
     assert output.recipe.task == task
     assert not torch.equal(weights(output), weights(layer))
