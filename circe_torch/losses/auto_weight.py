@@ -2,62 +2,26 @@
 
 import warnings
 from dataclasses import replace
-from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from circe_torch.inputs import Data
 from circe_torch.losses.base import Batch, without_autocast
-from circe_torch.losses.distributed import global_squares
-from circe_torch.losses.multiplier import Multiplier
+from circe_torch.losses.multiplier import Multiplier, Setting
 from circe_torch.losses.residual_penalty import ResidualPenalty
 from circe_torch.losses.task_gradient import with_gradient
+from circe_torch.losses.unit import Unit, UnitObserver
 from circe_torch.state import Fitted, record
 
 _FIRST_WEIGHT = 0.01
-_UNIT_STEPS, _UNIT_ROWS = 20, 256  # the task's gradient is averaged over the longer
-_FIRST_SHARE = 1e-3  # of the assumed gradient, until a backward pass has shown the real one
 _MAX_SHAPES = 8
 
 _CHECK_STEPS = 250  # looking at the dependence waits for the device
 _CHECKS = 3
 _NOTABLE = 0.1  # a correlation beyond the tolerance
 _FALLING = 0.8
-
-
-@record
-class Unit:
-    """The size of the task's gradient on one entry of a layer, as the backward passes show it.
-
-    Attributes:
-        sums: Running means of ‖task's gradient‖² and of ‖ours‖² / `weight`², where the two meet.
-        warmth: The share of an assumed size that serves while there are none.
-    """
-
-    sums: Tensor
-    warmth: Tensor
-
-    @staticmethod
-    def start(like: Tensor) -> "Unit":
-        return Unit(like.new_zeros(2), like.new_full((), _FIRST_SHARE))
-
-    def size(self, assumed: float, observed: bool) -> Tensor:
-        """The measured size if ``observed`` and there is one, or else the ``assumed``."""
-        guess = self.warmth * assumed
-        self.warmth.mul_(2).clamp_max_(1)
-        if not observed:
-            return guess
-        task, ours = self.sums
-        return torch.where(ours > 0, (task / ours).sqrt_(), guess)
-
-    def observe(self, weight: Tensor, rate: float, task: Tensor, ours: Tensor) -> None:
-        """Take in one backward pass, unless it overflowed or one of the gradients was zero."""
-        norms = [torch.linalg.vector_norm(x, dtype=self.sums.dtype) for x in (task, ours)]
-        squares = global_squares(torch.stack([norms[0], norms[1] / weight]).square_())
-        usable = squares.log().sum().isfinite()
-        self.sums.copy_(torch.where(usable, self.sums.lerp(squares, rate), self.sums))
 
 
 @record
@@ -69,6 +33,15 @@ class Controller:
     latest: str = ""
 
 
+class LayerStep(NamedTuple):
+    """One layer's result: its gradient is ``relative`` times ``scale``."""
+
+    value: Tensor
+    relative: Tensor
+    scale: Tensor
+    push: Tensor
+
+
 class AutoWeight(Fitted[Controller]):
     """Push on the features just hard enough to remove the dependence, with nothing to tune.
 
@@ -78,8 +51,8 @@ class AutoWeight(Fitted[Controller]):
     gradient, which the backward pass shows, and is never more than 20 of them. If no useful model
     meets the constraint, it settles at its bound, and a warning says so once.
 
-    Pass a classifier's logits. It adapts in training mode only; in evaluation mode it returns
-    `weight` times the penalty.
+    Pass a classifier's logits. It adapts in training mode only; in evaluation mode, or with
+    gradients off, it returns `weight` times the penalty.
 
     Args:
         penalty: A `CIRCE`, `KCI`, `HSIC` or `GCM`.
@@ -107,9 +80,9 @@ class AutoWeight(Fitted[Controller]):
             raise ValueError(f"tolerance must be at least 0 and below 1, got {tolerance}")
         self.penalty = penalty
         self.tolerance = float(tolerance)
-        self._steps = 0
+        self._step_count = 0
         self._readings: list[float] | None = []
-        self._compiled_pushes: Any = None
+        self._compiled_step: Any = None
         self.store(Controller(torch.tensor(_FIRST_WEIGHT, dtype=torch.float32), {}))
 
     @property
@@ -150,9 +123,9 @@ class AutoWeight(Fitted[Controller]):
     def forward(self, features: Data, nuisance: Data, *, given: Data = None) -> Tensor:
         """The term to add to the loss. The arguments are the penalty's.
 
-        In training its gradient is the push, and its value `weight` times the mean of m̄².
+        In training its gradient is the push, and its value the sum over layers of `weight` · m̄².
         """
-        if not self.training:
+        if not (self.training and torch.is_grad_enabled()):
             value = self.penalty(features, nuisance, given=given)
             return self.fitted(value.device).weight.clone() * value
         _, batch = self.penalty.read_batch(features, nuisance, given, gather=True)
@@ -162,45 +135,51 @@ class AutoWeight(Fitted[Controller]):
         self._prepare(batch)
         # A compiled graph hides the task's gradient, if it holds the task at all.
         eager = not torch.compiler.is_compiling()
-        fast = eager and self._compiled_pushes is None  # inference mode saves a fifth of the time
+        fast = eager and self._compiled_step is None  # inference mode saves a fifth of the time
         with torch.inference_mode() if fast else torch.no_grad(), without_autocast(device):
-            pushes = (self._compiled_pushes or self._pushes)(batch.detach(), eager)
-        rate = min(1 / _UNIT_STEPS, len(batch.nuisance) / _UNIT_ROWS)
-        state, terms = self.fitted(), []
-        for x, (_, unit), (value, push, size, weight) in zip(
-            batch.layers, state.layers[state.latest], pushes, strict=True
-        ):
+            steps = (self._compiled_step or self._step)(batch.detach(), eager)
+        terms = []
+        later_pushes: list[Tensor] = []
+        for x, (_, unit), step in zip(batch.layers, self._latest(), steps, strict=True):
+            gradient = step.relative * step.scale
             if eager:
-                observer = partial(unit.observe, weight.clone(), rate)
-                terms.append(with_gradient(x, value, push * size, observer))
+                observer = UnitObserver(
+                    unit, len(x), step.scale.clone(), step.push.clone(), later_pushes
+                )
+                terms.append(with_gradient(x, step.value, gradient, observer))
             else:
-                terms.append(with_gradient(x, value, _opaque_copy(push * size)))
+                terms.append(with_gradient(x, step.value, _opaque_copy(gradient)))
         if eager:
             self._watch()
         return sum(terms[1:], terms[0])
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile the step. Unlike ``torch.compile``, this still sees the task's gradient."""
-        self._compiled_pushes = torch.compile(self._pushes, *args, **kwargs)
+        self._compiled_step = torch.compile(self._step, *args, **kwargs)
 
-    def _pushes(self, batch: Batch, observed: bool) -> list[tuple[Tensor, ...]]:
-        """For each layer the value, the gradient's two factors, and its size on one entry."""
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_compiled_step": None}  # which is bound to this module
+
+    def _step(self, batch: Batch, observed: bool) -> list[LayerStep]:
+        """Advance each layer's state, and return its value and gradient."""
         fit, n = self.penalty.fitted(), len(batch.nuisance)
         # A row whose features are not finite shows in the value, and is otherwise unknown.
         nans = sum(x.sum(1, keepdim=True) for x in batch.layers).mul_(0)
         nuisance, dtype = batch.nuisance + nans, nans.dtype
         rows = fit.nuisance.probe_rows(fit.given, nuisance, batch.given, dtype)
-        sizes = fit.nuisance.rows / (fit.nuisance.rows + fit.unknown), fit.nuisance.rows
-        kernel, pushes = self.penalty.moment_kernel, []
+        known, kernel = fit.nuisance.rows, self.penalty.moment_kernel
+        setting = Setting(
+            fit.nuisance.probes, kernel, self.tolerance, known, known / (known + fit.unknown)
+        )
+        steps, weights = [], []
         for x, (layer, unit) in zip(batch.layers, self._latest(), strict=True):
-            finite = x.nan_to_num(0, 0, 0)
-            push = layer.step(finite, rows, fit.nuisance.probes, kernel, self.tolerance, sizes)
-            size = unit.size(fit.nuisance.gradient / x.shape[1] ** 0.5, observed)
-            weight = layer.push * size
-            value = torch.addcmul(nans.sum(), weight, layer.power)
-            pushes.append((value, push, size / n, weight))
-        self.fitted().weight.copy_(weight * x.shape[1] ** 0.5)
-        return pushes
+            relative, root = layer.step(x.nan_to_num(0, 0, 0), rows, setting), x.shape[1] ** 0.5
+            size = unit.size(fit.nuisance.gradient / root, observed)
+            weights.append(layer.push * size * root)
+            value = torch.addcmul(nans.sum(), weights[-1], layer.power, value=1 / x.shape[1])
+            steps.append(LayerStep(value, relative, size / n, layer.push))
+        self.fitted().weight.copy_(sum(weights[1:], weights[0]))
+        return steps
 
     def _prepare(self, batch: Batch) -> None:
         """Make the state for layers of these widths the latest, on the batch's device."""
@@ -227,8 +206,8 @@ class AutoWeight(Fitted[Controller]):
 
     def _watch(self) -> None:
         """Warn once if notable dependence has stopped falling."""
-        self._steps += 1
-        if self._readings is None or self._steps % _CHECK_STEPS:
+        self._step_count += 1
+        if self._readings is None or self._step_count % _CHECK_STEPS:
             return
         if self.fitted().weight.is_cuda and torch.cuda.is_current_stream_capturing():
             return
@@ -249,8 +228,8 @@ class AutoWeight(Fitted[Controller]):
             )
         warnings.warn(
             f"the features still depend on the nuisance, with a correlation of {recent[-1]:.2f}, "
-            f"after {self._steps} steps. {cause}. The push stays bounded, at {self.push:.1f} times "
-            "the task's gradient, so that the model is not harmed",
+            f"after {self._step_count} steps. {cause}. The push stays bounded, at "
+            f"{self.push:.1f} times the task's gradient",
             stacklevel=5,
         )
 

@@ -102,7 +102,7 @@ class Penalty(Fitted[PenaltyFit], ABC):
         gather = self.training or torch.is_grad_enabled()
         fit, batch = self.read_batch(features, nuisance, given, gather)
         batch, known = _known_rows(batch, expected=fit.unknown > 0)
-        if self.training and not fit.unknown:
+        if self.training:
             self._watch_batch_size(len(batch.nuisance))
         if len(batch.nuisance) < MIN_ROWS:
             return batch.zero()

@@ -2,17 +2,18 @@
 
 For features x and probes t, with bars for running means:
 
-    u = (x − regression of x on given) / its spread      ω = 1 / (1 + u⁴ / 50)
-    m = mean of ω φ(u) tᵀ over the batch                 φ(u) = [u, sines and cosines of u]
-    M = Λ + K m̄                                          Λ ← (1 − leak) (Λ + K m̄ / τ)
-    push on a row = ω φ′(u)ᵀ M t                         in units of the task's gradient
+    residual    u = (x − its regression on given) / its spread
+    trust       ω = 1 / (1 + u⁴ / 50)
+    evidence    m = mean of ω φ(u) tᵀ over the batch, for φ(u) = [u, sines and cosines of u]
+    multiplier  M = Λ + K m̄, and then Λ ← (1 − leak) (Λ + K m̄ / τ)
+    gradient    ω φ′(u)ᵀ M t, less the row's own part of M and less its regression on given
 
-Nothing is differentiated but φ, so noise and inflation earn the model nothing. The trust ω keeps
+The gradient is in units of the task's, and its root mean square is the *push*. Two bounds scale it
+down: on the push, and on the *work* ⟨M, m̄⟩, which stays large if the model does not give way.
+
+Nothing is differentiated but φ, so noise and inflation earn the model nothing. The trust keeps
 mislabelled rows from setting the push. The gain K makes ‖K m̄‖² = a² + b²‖Λ‖²: a push grows
-exponentially while the evidence keeps its direction, and noise cannot make it large. But K stays
-below (1.2 / (1 − ρ²)² + N / (4000 v³)) / d^0.3, for the nuisance's correlation ρ with ``given``,
-N training rows, and the share v of the d columns' spread that is left in u. A small dependence is
-worth a large push only if a tight shortcut magnifies it, or many rows show that it is real.
+exponentially while the evidence keeps its direction, and noise cannot make it large.
 
 Matrices have a column for each row of the batch, which suits narrow features. The state changes
 in place and no value is read back, so that a CUDA graph can replay the step.
@@ -20,12 +21,14 @@ in place and no value is read back, so that a CUDA graph can replay the step.
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from circe_torch.kernels import Kernel, Linear
 from circe_torch.losses.probes import ProbeRows, Probes
+from circe_torch.losses.standardiser import TRUSTED_SHARE, Standardiser
 from circe_torch.sampling import fixed_normals
 from circe_torch.state import record
 
@@ -47,16 +50,10 @@ _CHANCE = 2.0  # over the training rows, a further leak: a few rows show depende
 _UNWINDING = 0.3  # Λ shrinks by this power of whatever factor the bounds take from the push
 
 _CENTRING_ROWS = 64  # a smaller batch tells too little of that function to remove it
-_TRUST = 50.0
-_TRUSTED_SHARE = 0.83  # E[ω u²] for a normal u
-_SPREAD_ROWS, _ROWS_PER_TERM = 64, 8
-_LEAST_SPREAD = 0.03  # of the mean column's, so that a nearly dead unit is not magnified
 _CURVED_COLUMNS = 4  # of wider features only the linear moments are kept
 _FREQUENCIES, _AMPLITUDE = (0.85, 1.7), 0.6
 _LANDMARKS = 16
-_READING_ROWS, _READING_STEPS = 2048, 16  # the dependence is read over the longer
-_LEAST_SHARE = 1e-3
-_TINY = 1e-30
+_METER_ROWS, _METER_STEPS = 2048, 16  # the dependence is read over the longer
 
 PullBack = Callable[[Tensor], Tensor]
 
@@ -88,36 +85,66 @@ class Waves:
         return torch.cat([u, curves]), pull_back
 
 
+class Setting(NamedTuple):
+    """What a step needs to know of the penalty.
+
+    Attributes:
+        kernel: The user's, whose features replace the waves in φ.
+        training_rows: How many have a known nuisance.
+        known_share: And their share of all.
+    """
+
+    probes: Probes
+    kernel: Kernel | None
+    tolerance: float
+    training_rows: int
+    known_share: float
+
+
+@record
+class Meter:
+    """Slowly decaying sums with no trust in them, from which the dependence is read.
+
+    Attributes:
+        moments: (F, P) of φ(u) tᵀ.
+        squares: (F,) of φ(u)².
+        weights: Of the known rows' weights in those sums.
+        squared_weights: Which with that gives the size of chance.
+    """
+
+    moments: Tensor
+    squares: Tensor
+    weights: Tensor
+    squared_weights: Tensor
+
+    def add(self, phi: Tensor, batch: ProbeRows, count: float) -> None:
+        decay, known = 1 - min(count / _METER_ROWS, 1 / _METER_STEPS), batch.known.sum()
+        self.moments.addmm_(phi, batch.probes.T, beta=decay)
+        self.squares.addmv_(phi.square(), batch.known, beta=decay)
+        self.weights.mul_(decay).add_(known)
+        self.squared_weights.mul_(decay**2).add_(known)
+
+
 @record
 class Multiplier:
     """What `AutoWeight` remembers of a layer of d columns, for F features φ and P probes.
 
     Attributes:
-        coefficients: (d, q) of the regression on ``given``.
-        basis_mass: (q,) the recent sum of each basis function's square.
-        spreads: (3, d) running means of |x − regression|, x and |x − its mean|.
-        counts: Decaying sums: of the known rows and all rows for those means, and of the known
-            rows' weights and squared weights for the reading.
+        landmarks: The points at which a user's kernel is evaluated.
         evidence: (F, P) m̄.
         power: The running mean of ‖m̄‖².
         multiplier: (F, P) Λ.
-        moments: (F, P) a slower sum of φ(u) tᵀ with no trust, to read the dependence from.
-        squares: (F,) the same of φ(u)².
-        push: The size of the last push.
+        push: Of the last step.
         limit: The share of it that the bounds let through.
     """
 
     waves: Waves | None
     landmarks: Tensor | None
-    coefficients: Tensor
-    basis_mass: Tensor
-    spreads: Tensor
-    counts: Tensor
+    standardiser: Standardiser
+    meter: Meter
     evidence: Tensor
     power: Tensor
     multiplier: Tensor
-    moments: Tensor
-    squares: Tensor
     push: Tensor
     limit: Tensor
 
@@ -129,125 +156,66 @@ class Multiplier:
         linear = kernel is None or isinstance(kernel, Linear)
         landmarks = None if linear else fixed_normals(_LANDMARKS, width, x)
         count = width * (1 + 2 * len(_FREQUENCIES)) if waves else width + _LANDMARKS * (not linear)
-        shape, terms = (count, len(probes.variances)), probes.terms
+        shape = count, len(probes.variances)
         return Multiplier(
             waves,
             landmarks,
-            coefficients=zeros(width, terms),
-            basis_mass=zeros(terms),
-            spreads=zeros(3, width),
-            counts=zeros(4),
+            Standardiser.start(x, probes.terms),
+            Meter(zeros(shape), zeros(count), zeros(()), zeros(())),
             evidence=zeros(shape),
             power=zeros(()),
             multiplier=zeros(shape),
-            moments=zeros(shape),
-            squares=zeros(count),
             push=zeros(()),
             limit=x.new_ones(()),
         )
 
+    @property
+    def width(self) -> int:
+        return len(self.standardiser.centre)
+
     def suits(self, probes: Probes) -> bool:
         """Whether the shapes still agree: the penalty may have been fitted again on its own."""
-        return (self.evidence.shape[1], len(self.basis_mass)) == (
-            len(probes.variances),
-            probes.terms,
-        )
+        shapes = self.evidence.shape[1], len(self.standardiser.basis_mass)
+        return shapes == (len(probes.variances), probes.terms)
 
-    def step(
-        self,
-        x: Tensor,
-        rows: ProbeRows,
-        probes: Probes,
-        kernel: Kernel | None,
-        tolerance: float,
-        sizes: tuple[float, int],
-    ) -> Tensor:
-        """Take in (n, d) features, and return the (n, d) push, whose mean square is `push`².
+    def step(self, x: Tensor, batch: ProbeRows, setting: Setting) -> Tensor:
+        """Take in (n, d) features, and return their (n, d) gradient in units of the task's."""
+        n, t = len(x), batch.probes
+        count, variances = n * setting.known_share, setting.probes.variances.to(x.dtype)
+        u, trust = self.standardiser(x.T, batch, count)
+        unexplained = self.standardiser.unexplained()
+        per_known_row = self.standardiser.known_share().reciprocal_()
+        phi, pull_back = self._features(u, setting.kernel)
+        self.meter.add(phi, batch, count)
+        phi = self._trusted(phi, trust)
 
-        Args:
-            sizes: The share of training rows with a known nuisance, and their number.
-        """
-        n, width = x.shape
-        share, training_rows = sizes
-        informative, t = n * share, rows.probes
-        u, trust, unexplained, known_share = self._standardise(x.T, rows, informative)
-        phi, pull_back = self._features(u, kernel)
-        self._record(phi, rows, informative)
-        trusted = self._trusted(phi, trust)
-
-        rate = min(max(informative / _EVIDENCE_ROWS, 1 / _EVIDENCE_STEPS), 1.0)
-        per_row = known_share.reciprocal_().mul_(rate / n)
-        evidence = self.evidence.mul_(1 - rate).addcmul_(trusted @ t.T, per_row)
-        variances = probes.variances.to(x.dtype)
-        ceiling = _gain_ceiling(probes, training_rows, unexplained, width)
-        gain = self._gain(variances, width, informative).minimum(ceiling)
-        total = torch.addcmul(self.multiplier, gain, evidence)
-        if tolerance:
-            kept = 1 - gain * (tolerance * _TRUSTED_SHARE) / self._correlation(total, probes)
-            total *= kept.clamp_min_(0).nan_to_num_(0)
-            own_gain = gain * kept
-        else:
-            own_gain = gain
+        rate = min(max(count / _EVIDENCE_ROWS, 1 / _EVIDENCE_STEPS), 1.0)
+        row_weight = per_known_row * (rate / n)
+        self.evidence.mul_(1 - rate).addcmul_(phi @ t.T, row_weight)
+        gain = self._gain(variances, count).minimum(_ceiling(setting, unexplained, self.width))
+        total = torch.addcmul(self.multiplier, gain, self.evidence)
+        if setting.tolerance:
+            allowed = gain * (setting.tolerance * TRUSTED_SHARE)
+            kept = (1 - allowed / self._correlation(total, setting.probes)).clamp_min_(0)
+            total, gain = total * kept.nan_to_num_(0), gain * kept
 
         # A row's own term in m̄ would pull it towards the regression, which favours the shortcut.
-        own = t.square().sum(0).mul_(own_gain * per_row)
-        push = pull_back(torch.addcmul(total @ t, trusted, own, value=-1)).mul_(trust)
-        # What is a function of `given` in the push is only noise, to a mean and slope at that.
-        mass = rows.basis.square().sum(1).add_(_CENTRING_ROWS)
-        push.addmm_((push @ rows.basis.T).div_(mass), rows.basis, alpha=-1)
-        push *= per_row.mul_(n / rate)
-        size = torch.linalg.vector_norm(push).div_(math.sqrt(n * width))
+        own = t.square().sum(0).mul_(gain * row_weight)
+        gradient = pull_back(torch.addcmul(total @ t, phi, own, value=-1)).mul_(trust)
+        # What is a function of `given` in the gradient is only noise, to a mean and slope at that.
+        fitted = (gradient @ batch.basis.T).div_(batch.basis_mass + _CENTRING_ROWS)
+        gradient.addmm_(fitted, batch.basis, alpha=-1).mul_(per_known_row)
 
-        work = (total * evidence).sum().mul_(unexplained).div_(width * _MAX_WORK)
-        usual = (total.square() @ variances).sum().div_(width * MAX_PUSH**2).sqrt_()
-        limit = torch.maximum(work, usual).clamp_min_(1).reciprocal_()
-        factor = (MAX_PUSH / size).minimum(limit)
-        self.limit.copy_(limit)
-        torch.mul(size, factor, out=self.push)
-
-        leak = 1 / _MEMORY_STEPS + min(_CHANCE / training_rows, 0.5)
-        self.multiplier.lerp_(total, 1 / (_INTEGRAL_STEPS + _INTEGRAL_ROWS / informative))
-        self.multiplier.mul_(limit.pow_(_UNWINDING).mul_(1 - leak))
-        self.multiplier[width:].mul_(1 - 1 / _CURVED_MEMORY_STEPS)
-        return push.mul_(factor).T
+        self._bound(gradient, total, variances, unexplained)
+        self._integrate(total, count, setting.training_rows)
+        return gradient.T
 
     def dependence(self, probes: Probes) -> Tensor:
         """The multiple correlation of φ(u) with the probes in recent batches, less chance."""
-        _, _, rows, squared_weights = self.counts
-        chance = probes.rank * squared_weights / rows.square()
-        correlation = self._correlation(self.moments / rows, probes)
+        meter = self.meter
+        chance = probes.rank * meter.squared_weights / meter.weights.square()
+        correlation = self._correlation(meter.moments / meter.weights, probes)
         return (correlation.square() - chance).clamp(0, 1).sqrt().nan_to_num(0)
-
-    def _standardise(
-        self, x: Tensor, rows: ProbeRows, informative: float
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """u and ω, the share of x's spread that is left in u, and the share of known rows."""
-        n, basis = x.shape[1], rows.basis
-        residuals = torch.addmm(x * rows.known, self.coefficients, basis, alpha=-1)
-        known, counts = (
-            rows.known.sum(),
-            self.counts[:2].mul_(math.exp(-informative / _SPREAD_ROWS)),
-        )
-        counts[0].add_(known)
-        counts[1].add_(n)
-        spread, centre, whole = self.spreads
-        seen = counts[0].clamp_min(_TINY)
-        spread.addcdiv_(residuals.abs().sum(1).addcmul_(spread, known, value=-1), seen)
-        weight = n / counts[1]
-        centre.lerp_(x.mean(1), weight)
-        whole.lerp_((x - centre[:, None]).abs_().mean(1), weight)
-
-        mean = spread.mean()
-        # For a normal variable the standard deviation is 1.25 mean absolute deviations.
-        scale = torch.add(spread, mean, alpha=_LEAST_SPREAD).mul_(1.25).clamp_min_(_TINY)
-        u = residuals / scale[:, None]
-        trust = u.square().square_().add_(_TRUST).reciprocal_().mul_(_TRUST)
-
-        decay = math.exp(-informative / (_ROWS_PER_TERM * len(basis)))
-        mass = self.basis_mass.mul_(decay).add_(basis.square().sum(1))
-        self.coefficients.addcdiv_(residuals.mul_(trust) @ basis.T, mass + 1)
-        unexplained = mean.div_(whole.mean().clamp_min_(_TINY)).clamp_max_(1)
-        return u, trust, unexplained, (seen / counts[1]).clamp_min_(_LEAST_SHARE)
 
     def _features(self, u: Tensor, kernel: Kernel | None) -> tuple[Tensor, PullBack]:
         """The (F, n) features φ(u), and a function that multiplies by φ′(u)ᵀ."""
@@ -266,33 +234,47 @@ class Multiplier:
             return phi * torch.cat([trust, trust.mean(0).expand(len(self.landmarks), -1)])
         return (phi.view(-1, *trust.shape) * trust).flatten(0, 1)
 
-    def _record(self, phi: Tensor, rows: ProbeRows, informative: float) -> None:
-        decay = 1 - min(informative / _READING_ROWS, 1 / _READING_STEPS)
-        self.moments.addmm_(phi, rows.probes.T, beta=decay)
-        self.squares.addmv_(phi.square(), rows.known, beta=decay)
-        known = rows.known.sum()
-        self.counts[2].mul_(decay).add_(known)
-        self.counts[3].mul_(decay**2).add_(known)
-
-    def _gain(self, variances: Tensor, width: int, informative: float) -> Tensor:
+    def _gain(self, variances: Tensor, count: float) -> Tensor:
         """K. A sudden rise of m̄ counts at once, so that it cannot meet an old, high gain."""
         power = (self.evidence.square() @ variances).sum()
         torch.maximum(self.power.lerp_(power, 1 / _POWER_STEPS), power.div_(2), out=self.power)
         wanted = (self.multiplier.square() @ variances).sum().mul_(_GROWTH**2)
-        wanted.add_(width * _LEAST_STEP**2).mul_(informative / (informative + _NOISY_ROWS))
+        wanted.add_(self.width * _LEAST_STEP**2).mul_(count / (count + _NOISY_ROWS))
         return wanted.div_(self.power).sqrt_().clamp_max_(_MAX_GAIN)
+
+    def _bound(
+        self, gradient: Tensor, total: Tensor, variances: Tensor, unexplained: Tensor
+    ) -> None:
+        """Scale ``gradient`` down if the work, the push expected of M or its own is too large."""
+        work = (total * self.evidence).sum().mul_(unexplained).div_(self.width * _MAX_WORK)
+        expected = (total.square() @ variances).sum().div_(self.width * MAX_PUSH**2).sqrt_()
+        torch.reciprocal(torch.maximum(work, expected).clamp_min_(1), out=self.limit)
+        push = torch.linalg.vector_norm(gradient).div_(math.sqrt(gradient.numel()))
+        factor = (MAX_PUSH / push).minimum(self.limit)
+        torch.mul(push, factor, out=self.push)
+        gradient *= factor
+
+    def _integrate(self, total: Tensor, count: float, training_rows: int) -> None:
+        leak = 1 / _MEMORY_STEPS + min(_CHANCE / training_rows, 0.5)
+        self.multiplier.lerp_(total, 1 / (_INTEGRAL_STEPS + _INTEGRAL_ROWS / count))
+        self.multiplier.mul_(self.limit.pow(_UNWINDING).mul_(1 - leak))
+        self.multiplier[self.width :].mul_(1 - 1 / _CURVED_MEMORY_STEPS)
 
     def _correlation(self, moments: Tensor, probes: Probes) -> Tensor:
         """Of (F, P) moments: the root mean square over columns, for the strongest kind of φ."""
-        width = len(self.coefficients)
         explained = (moments @ probes.whitener.to(moments.dtype)).square().sum(1)
-        shares = (explained * self.counts[2] / self.squares).nan_to_num_(0, 0, 0)
+        shares = (explained * self.meter.weights / self.meter.squares).nan_to_num_(0, 0, 0)
         if self.landmarks is not None:
-            return shares[:width].mean().maximum(shares[width:].mean()).sqrt()
-        return shares.view(-1, width).mean(1).max().sqrt()
+            return shares[: self.width].mean().maximum(shares[self.width :].mean()).sqrt()
+        return shares.view(-1, self.width).mean(1).max().sqrt()
 
 
-def _gain_ceiling(probes: Probes, training_rows: int, unexplained: Tensor, width: int) -> Tensor:
-    ample = min(training_rows, _AMPLE_ROWS) / _ROWS_PER_GAIN
-    tight = _TIGHT_GAIN / (1 - probes.squared_correlation) ** 2
-    return unexplained.pow(-3).mul_(ample).add_(tight).div_(width**_WIDTH_POWER)
+def _ceiling(setting: Setting, unexplained: Tensor, width: int) -> Tensor:
+    """The largest gain, (1.2 / (1 − ρ²)² + N / (4000 v³)) / d^0.3.
+
+    A small dependence is worth a large push only if a tight shortcut magnifies it, which ρ, the
+    nuisance's correlation with ``given``, tells; or if N training rows show that it is real.
+    """
+    by_rows = min(setting.training_rows, _AMPLE_ROWS) / _ROWS_PER_GAIN
+    by_shortcut = _TIGHT_GAIN / (1 - setting.probes.squared_correlation) ** 2
+    return unexplained.pow(-3).mul_(by_rows).add_(by_shortcut).div_(width**_WIDTH_POWER)

@@ -35,6 +35,7 @@ _CURVED_COLUMNS, _BUMPS = 4, 9  # so few numbers may predict `given` along any c
 _JOINT_COMPONENTS, _JOINT_SCALE = 32, 0.5  # of the kernel on several columns, beside the columns
 _CONTRASTS = 12  # of a numeric `given`; with few, a model uses the nuisance in a sawtooth along it
 _ROUGHNESS = 0.7  # the k-th counts k^−0.7, as in a rough kernel
+_CURVES = 2  # of a numeric `given`, to predict and to regress on beside its numbers
 _SOFTNESS = 0.05  # directions with less than this share of the top variance may be mere error
 _DETERMINED = 0.01  # a prediction's residual so small beside it is the regression's own error
 _TABLE_CELLS = 32
@@ -46,11 +47,13 @@ class ProbeRows(NamedTuple):
     Attributes:
         probes: (P, n).
         basis: (q, n) orthogonal functions of ``given``, to regress features on.
+        basis_mass: (q,) the sum of each one's square.
         known: (n,) 1 for a row with a known nuisance and a class that `fit` saw, and else 0.
     """
 
     probes: Tensor
     basis: Tensor
+    basis_mass: Tensor
     known: Tensor
 
 
@@ -113,7 +116,7 @@ class Probes:
         )
         probes = torch.cat([self.mix.T.to(known) @ residuals * known, products.flatten(0, 1)])
         orthogonal = basis if self.regressors is None else self.regressors.T.to(known) @ basis
-        return ProbeRows(probes, orthogonal, known)
+        return ProbeRows(probes, orthogonal, orthogonal.square().sum(1), known)
 
     def look_up(self, nuisance: Tensor, given: Tensor, dtype: torch.dtype) -> ProbeRows:
         """The same from the table, in two products."""
@@ -121,8 +124,8 @@ class Probes:
         assert self.table is not None
         rows = torch.cat([nuisance, given], 1)[:, : self.cells.shape[1]]
         columns = self.table.to(dtype) @ same_rows(self.cells, rows).to(dtype)
-        count = len(self.variances)
-        return ProbeRows(columns[:count], columns[count:-1], columns[-1])
+        basis = columns[len(self.variances) : -1]  # indicators, which are their own squares
+        return ProbeRows(columns[: len(self.variances)], basis, basis.sum(1), columns[-1])
 
 
 def fit_directions(
@@ -152,7 +155,7 @@ def fit_directions(
 
     targets = basis @ _orthonormal(basis, conditioning)[:, 1:]
     if not isinstance(conditioning, Classes):
-        targets = targets[:, : conditioning.linear + 2]
+        targets = targets[:, : conditioning.linear + _CURVES]
     weights, strengths = axes[:, :0], axes.new_empty(0)
     if targets.shape[1]:
         factor = ridge_factor(features.T @ features, 1.0)
@@ -210,7 +213,10 @@ def fit_probes(
     orthonormal = _orthonormal(basis, conditioning)
     regressors, contrasts = None, orthonormal[:, 1:]
     if not isinstance(conditioning, Classes):
-        regressors, contrasts = orthonormal[:, : conditioning.linear + 3], contrasts[:, :_CONTRASTS]
+        regressors, contrasts = (
+            orthonormal[:, : 1 + conditioning.linear + _CURVES],
+            contrasts[:, :_CONTRASTS],
+        )
         contrasts = contrasts / torch.arange(1, contrasts.shape[1] + 1).to(contrasts) ** _ROUGHNESS
     if not with_products or contrasts.shape[1] >= _PRODUCTS:
         contrasts = contrasts[:, :0]

@@ -5,19 +5,25 @@ as the task's. That is the features' own node, or one further back if the penalt
 function of the task's output, such as its probabilities.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-Observer = Callable[[Tensor, Tensor], None]
-"""Takes the task's gradient and the penalty's, where the two meet."""
-
 _MAX_NODES = 16  # between the features and that place
 _KEY = "circe_torch.gradients"
 _ROUNDING = 0.02  # what adding up bfloat16 gradients can leave of them
+
+
+class Observer(Protocol):
+    """Takes part in the backward pass of one value."""
+
+    def moderate(self, upstream: Tensor) -> Tensor:
+        """The factor to use for the gradient that reached the value."""
+
+    def observe(self, task: Tensor, ours: Tensor) -> None:
+        """Take in the task's gradient and the penalty's, where the two meet."""
 
 
 def with_gradient(
@@ -40,9 +46,10 @@ class _WithGradient(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
         if torch.is_grad_enabled():
             raise RuntimeError("the penalties have no second derivative: drop create_graph=True")
-        gradient = upstream * ctx.saved_tensors[0]
-        if ctx.observer is not None:
-            _follow(ctx.next_functions[0], gradient, ctx.observer, _MAX_NODES)
+        if ctx.observer is None:
+            return upstream * ctx.saved_tensors[0], None, None, None
+        gradient = ctx.observer.moderate(upstream) * ctx.saved_tensors[0]
+        _follow(ctx.next_functions[0], gradient, ctx.observer, _MAX_NODES)
         return gradient, None, None, None
 
 
@@ -52,7 +59,9 @@ def _follow(edge: tuple[Any, int], ours: Tensor, observer: Observer, nodes: int)
     The hooks hold the node's metadata and not the node, which would keep the graph alive.
     """
     node, slot = edge
-    pushes = node.metadata.setdefault((_KEY, slot), [])
+    # A pass of autograd.grad can end before the node, and leave its hooks to the next pass.
+    this_pass = torch._C._current_graph_task_id()
+    pushes = node.metadata.setdefault((_KEY, slot, this_pass), [])
     pushes.append(ours)
     onward = [(i, edge) for i, edge in enumerate(node.next_functions) if edge[0] is not None]
     alone = False
@@ -60,10 +69,10 @@ def _follow(edge: tuple[Any, int], ours: Tensor, observer: Observer, nodes: int)
     def before(gradients: tuple[Tensor | None, ...]) -> None:
         nonlocal alone
         first.remove()
-        total = gradients[slot]
+        total = gradients[slot] if torch._C._current_graph_task_id() == this_pass else None
         alone = total is ours and len(gradients) == 1
         if total is not None and total is not ours:
-            observer(_less(total, pushes), ours)
+            observer.observe(_less(total, pushes), ours)
 
     def after(results: tuple[Tensor | None, ...], _: object) -> None:
         second.remove()

@@ -106,8 +106,8 @@ def train_module(
     )
 
 
-def case_score(name: str, seed: int, method: str) -> float:
-    problem = CASES[name]
+def score(problem: Problem, seed: int, method: str) -> float:
+    """The AUC, accuracy or squared error on shifted rows."""
     output, target = run(problem, seed, method)
     if problem.kind == "binary":
         return float(roc_auc_score(target, output[:, 0]))
@@ -118,7 +118,7 @@ def case_score(name: str, seed: int, method: str) -> float:
 
 def case_rows(names: Sequence[str], methods: Sequence[str], seeds: range) -> Iterator[list[str]]:
     for name in names:
-        scores = ([case_score(name, seed, method) for seed in seeds] for method in methods)
+        scores = ([score(CASES[name], seed, method) for seed in seeds] for method in methods)
         cells = (f"{mean(each):.3f} ({min(each):.2f} to {max(each):.2f})" for each in scores)
         yield [name, TARGETS[name], *cells]
 

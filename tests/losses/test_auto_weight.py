@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import re
 import warnings
 
@@ -125,6 +126,41 @@ def test_two_penalties_do_not_take_each_other_for_the_task():
         assert penalty.weight.item() == pytest.approx(penalty.push.item(), rel=0.01)
 
 
+def pushed(extra, steps=100):
+    """The penalty's gradient on a network's input over the task's, at each step; and its `push`."""
+    group, target = torch.randint(2, (2, 256))
+    inputs = (group + target + torch.randn(256)).requires_grad_()
+    penalty, ratios = AutoWeight(CIRCE()).fit(group, given=target), []
+    for count in range(steps):
+        layers, inputs.grad = [inputs * 1], None
+        layers += [layers[0] * 2]
+        layers += [layers[1] / 2]
+        term = extra(count, layers, lambda x: penalty(x, group, given=target))
+        ((layers[-1] * (2 * target - 1)).mean() + term).backward()
+        ratios.append((256 * inputs.grad - (2 * target - 1)).square().mean().sqrt())
+    return torch.stack(ratios), penalty.push
+
+
+def test_pushes_on_several_layers_add_and_do_not_multiply():
+    ratios, push = pushed(lambda _, layers, penalty: penalty(layers))
+    assert push < ratios[-1] < 4 * push
+
+
+def test_looking_at_the_penaltys_gradient_first_changes_nothing():
+    def look(_, layers, penalty):
+        term = penalty(layers[-1])
+        torch.autograd.grad(term, layers[-1], retain_graph=True)
+        return term
+
+    ratios, push = pushed(look)
+    assert ratios[-1].item() == pytest.approx(push.item(), rel=0.05)
+
+
+def test_a_schedule_on_the_penalty_keeps_the_bound():
+    ratios, _ = pushed(lambda count, layers, penalty: 1e-3 ** (count < 50) * penalty(layers[-1]))
+    assert ratios.max() < MAX_PUSH
+
+
 def test_a_constraint_that_cannot_be_met_is_reported_once():
     group, target = torch.randint(2, (2, 128))
     features, penalty = group + 0.3 * torch.randn(128), AutoWeight(CIRCE()).fit(group, given=target)
@@ -149,6 +185,8 @@ def test_evaluation_leaves_no_trace(warm):
     penalty, features, nuisance, target = warm
     twin = copy.deepcopy(penalty)
     penalty(features[:0], nuisance[:0], given=target[:0])
+    with torch.no_grad():
+        penalty(features, nuisance, given=target)
     with torch.inference_mode():
         penalty.eval()(features, nuisance, given=target)
     torch.testing.assert_close(step(penalty.train(), *warm[1:]), step(twin, *warm[1:]))
@@ -196,6 +234,8 @@ def test_compiling_in_place_still_sees_the_task(warm):
     twin.compile(backend="aot_eager", fullgraph=True)
     for _ in range(3):
         torch.testing.assert_close(step(twin, *batch), step(penalty, *batch))
+    copied = pickle.loads(pickle.dumps(twin))
+    torch.testing.assert_close(step(copied, *batch), step(penalty, *batch))
 
 
 def test_bad_settings_are_refused():
