@@ -52,7 +52,7 @@ TRAINERS: dict[str, Any] = {
 }
 
 
-def groups_of(rows: Sequence[dict[str, Any]]) -> np.ndarray:
+def groups_of(rows: Any) -> np.ndarray:
     return np.array([2 * row["label"] + (row["p_aae"] > DIALECT) for row in rows])
 
 

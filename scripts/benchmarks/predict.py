@@ -45,7 +45,7 @@ def scoring_times(folder: Path) -> Iterator[tuple[str, str, str]]:
         yield f"{repeats * len(table):,}", duration(taken), f"{memory:.2f} GB"
 
 
-def step_times(sizes: dict[str, int], steps: int, **arguments: Any) -> list[float]:
+def step_times(sizes: dict[str, Any], steps: int, **arguments: Any) -> list[float]:
     """The median seconds of a whole step without and with the penalty, which take turns."""
     import transformers
 
@@ -65,7 +65,11 @@ def step_times(sizes: dict[str, int], steps: int, **arguments: Any) -> list[floa
     times: list[list[float]] = [[], []]
     for turn in 0, 1, 1, 0:
         ticks: list[float] = []
-        settings = {"max_steps": steps, "per_device_train_batch_size": 16, "save_strategy": "no"}
+        settings: dict[str, Any] = {
+            "max_steps": steps,
+            "per_device_train_batch_size": 16,
+            "save_strategy": "no",
+        }
         settings |= {"report_to": "none", "disable_tqdm": True, **arguments}
         with tempfile.TemporaryDirectory() as folder:
             kind, options = kinds[turn]

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -63,6 +63,10 @@ class InvariantTrainer(Trainer):
     Attributes:
         recipe: The penalty with all that was fitted. Checkpoints hold it; a saved model does not.
     """
+
+    model: nn.Module
+    train_dataset: Any
+    _signature_columns: Any
 
     def __init__(
         self,
@@ -180,7 +184,7 @@ class InvariantTrainer(Trainer):
         return (loss, outputs) if return_outputs else loss
 
     def prediction_step(
-        self, model: nn.Module, inputs: Mapping[str, Any], *args: Any, **kwargs: Any
+        self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
         if inputs.get(self._label_name) is None or not self.label_names:  # no loss is computed
             inputs = _for_model(inputs)
@@ -197,15 +201,16 @@ class InvariantTrainer(Trainer):
         finally:
             self._is_validating = False
 
-    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         parts = self._evaluated = [] if self.recipe.is_fitted else None
         try:
-            output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+            output: Any = super().evaluation_loop(*args, **kwargs)
         finally:
             self._evaluated = None
         if parts and (rows := pool(parts, across_ranks=self.args.world_size > 1)):
             found = self.recipe.observe(self.model, **rows, keep=self._is_validating)
-            output.metrics.update({f"{metric_key_prefix}_{k}": v for k, v in found.items()})
+            prefix = kwargs.get("metric_key_prefix", "eval")
+            output.metrics.update({f"{prefix}_{k}": v for k, v in found.items()})
         return output
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -217,7 +222,7 @@ class InvariantTrainer(Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model alone; into a checkpoint, the recipe too."""
         super().save_model(output_dir, _internal_call)
-        folder = Path(output_dir or self.args.output_dir)
+        folder = Path(output_dir or "")
         is_checkpoint = _internal_call and folder.name.startswith(f"{PREFIX_CHECKPOINT_DIR}-")
         if is_checkpoint and self.args.should_save and not self.args.save_only_model:
             state = {"recipe": self.recipe.state_dict(), "best": self.recipe.best}
@@ -249,7 +254,8 @@ class InvariantTrainer(Trainer):
         self.recipe.to(self.args.device).train()
 
     def _fit(self, loader: Iterable[Any]) -> None:
-        parts, count, ranks = [], 0, self.args.world_size
+        parts: list[Any] = []
+        count, ranks = 0, self.args.world_size
         for batch in map(self._read, loader):
             if not parts:
                 self._check_model(batch)
@@ -319,8 +325,8 @@ class _StartAndFinish(TrainerCallback):
     def __init__(self, trainer: InvariantTrainer) -> None:
         self.trainer = trainer
 
-    def on_train_begin(self, *args: Any, train_dataloader: Any, **kwargs: Any) -> None:
-        self.trainer._start(train_dataloader)
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.trainer._start(kwargs["train_dataloader"])
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         self.trainer._finish()
@@ -355,7 +361,7 @@ def _task_of(model: nn.Module) -> str:
     return "regression" if problem == "regression" or labels == 1 else "multiclass"
 
 
-def _losses_of(function: Callable[..., Tensor] | None, smoothing: float) -> Losses | None:
+def _losses_of(function: Any, smoothing: float) -> Losses | None:
     """Each row's loss as a `Trainer`'s arguments ask for it; `None` if that is the usual one."""
 
     def by_function(output: Tensor, target: Tensor) -> Tensor:
