@@ -302,5 +302,7 @@ def _matrix(data: Data, name: str) -> Tensor:
     """Numbers as (n, d), in at least float32; a tensor of these is not copied."""
     if not _is_matrix(data):
         return read(as_numbers(data), name).values
-    values = data if isinstance(data, Tensor) else torch.from_numpy(np.require(data, None, "CW"))
+    values = (
+        data if isinstance(data, Tensor) else torch.from_numpy(np.require(data, None, ["C", "W"]))
+    )
     return widen(values).reshape(len(values), values.shape[1:].numel())

@@ -318,7 +318,7 @@ class Recipe(Fitted[RecipePlan]):
             seen = read_rows(network, training, TRAINING_ROWS, across_ranks)
             with torch.inference_mode(False), full_precision():
                 corrected = self._corrected_layer(network, seen, held_out)
-            if corrected is not None:
+            if corrected is not None and held_out.features is not None:
                 changed = corrected(held_out.features).to(output).view_as(output)
                 after = self.observe(network, changed, *held_out[1:3], keep=False)
                 dear = after["shifted_loss"] > _DEAR * found["shifted_loss"]
@@ -338,7 +338,10 @@ class Recipe(Fitted[RecipePlan]):
         if train is None or train.features is None or rows is None:
             warnings.warn(_UNCORRECTED, stacklevel=3)
             return None
-        both = NetworkRows(*map(torch.cat, zip(train[:3], rows[:3], strict=True)))
+        assert rows.features is not None
+        assert held_out.layer is not None
+        output, labels, nuisance = map(torch.cat, zip(train[:3], rows[:3], strict=True))
+        both = NetworkRows(output, labels, nuisance)
         instruments, count = self._instruments(both), len(train.output)
         directions, _ = ridge_regression(
             principal_components(train.features), instruments[:count].values.to(train.features)
@@ -386,8 +389,8 @@ class Recipe(Fitted[RecipePlan]):
         if known.sum() < MIN_ROWS or not rows.output.isfinite().all():
             return None
         output = widen(rows.output).reshape(len(known), -1)
-        columns = output, rows.target, nuisance, rows.features, rows.frozen
-        return NetworkRows(*(None if part is None else part[known] for part in columns))
+        features, frozen = (None if x is None else x[known] for x in (rows.features, rows.frozen))
+        return NetworkRows(output[known], rows.target[known], nuisance[known], features, frozen)
 
     def _instruments(self, rows: NetworkRows) -> Instruments:
         given = self._task.read_target(rows.target) if self.conditional else None

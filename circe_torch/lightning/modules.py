@@ -176,7 +176,7 @@ class PenalizedModule(LightningModule):
             self.log_dict(named, prog_bar=prog_bar)
 
     def _logs_now(self) -> bool:
-        trainer = self.trainer
+        trainer: Any = self.trainer
         ends = trainer.is_last_batch or trainer.global_step + 1 == trainer.max_steps
         step = trainer.global_step // max(1, len(trainer.optimizers)) + 1
         every = trainer.log_every_n_steps

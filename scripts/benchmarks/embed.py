@@ -10,6 +10,7 @@ import argparse
 import re
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -33,14 +34,15 @@ def faces(source: Path, folder: Path) -> None:
         raise SystemExit(f"{source} has no files named age_gender_race_date.jpg")
 
     def pixels(size: int) -> np.ndarray:
-        return np.stack([Image.open(path).convert("RGB").resize((size, size)) for path in labelled])
+        images = (Image.open(path).convert("RGB").resize((size, size)) for path in labelled)
+        return np.stack([np.asarray(image) for image in images])
 
     tiles = pixels(TILE)
     labels = pd.DataFrame(labelled.values(), columns=["age", "gender", "race"])
     labels["duplicate"] = pd.Series([tile.tobytes() for tile in tiles]).duplicated()
     labels.to_csv(folder / "labels.csv.gz", index=False)
 
-    encoder = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    encoder: Any = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
     mean, spread = (torch.tensor(encoder.pretrained_cfg[name]) for name in ("mean", "std"))
     batches = torch.from_numpy(pixels(ENCODER_PIXELS)).split(BATCH)
     embedded = [encoder(((x / 255 - mean) / spread).permute(0, 3, 1, 2)) for x in batches]

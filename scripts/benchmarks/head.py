@@ -89,7 +89,7 @@ def eraser(rows: Rows, conditional: bool, classes: bool) -> Model:
 
 
 WAYS = "plain", "group weights", "subsampling", "LEACE", "LEACE given the target"
-METHODS = {**{way: partial(rival, way) for way in WAYS}, "`InvariantHead`": ours}
+METHODS: dict[str, Any] = {**{way: partial(rival, way) for way in WAYS}, "`InvariantHead`": ours}
 
 
 def embeddings(seeds: range) -> None:

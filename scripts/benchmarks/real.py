@@ -110,7 +110,7 @@ class DistanceCorrelation(baselines.GroupMethod):
         return self.task_losses(output, batch.target).mean() + self.hparams["weight"] * correlation
 
 
-RIVALS: dict[str, tuple[type[baselines.GroupMethod], Sequence[float]]] = {
+RIVALS: dict[str, tuple[Callable[..., baselines.GroupMethod], Sequence[float]]] = {
     "balanced": (baselines.BalancedSampling, [0]),
     "subsample": (baselines.Subsampling, [0]),
     "group_dro": (baselines.GroupDRO, [0.01]),
