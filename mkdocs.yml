@@ -1,6 +1,9 @@
 site_name: circe_torch
 site_description: Make a PyTorch model ignore what it should not use, and test whether it does.
 strict: true
+validation:
+  omitted_files: warn
+  anchors: warn
 theme: readthedocs
 markdown_extensions: [tables, fenced_code]
 plugins:

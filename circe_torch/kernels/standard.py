@@ -47,7 +47,7 @@ def _beside(x: Tensor, parameter: Tensor) -> Tensor:
 class Stationary(Kernel):
     """A kernel that falls with the distance between rows, measured in lengthscales.
 
-    Args:
+    Attributes:
         lengthscale: A number, or one for each column, in the data's own units. If unset, `fit`
             scales the columns robustly and takes the median distance between rows.
         labels: Columns that hold labels. Two labels are 0 or 2 apart, like the two values of a
