@@ -94,7 +94,7 @@ class NuisanceRows:
         self.values = values if fitted.trend is None else fitted.trend(values, given)
         self.mean = fitted.mean(given)
         self.residuals = fitted.features(self.values) - self.mean
-        self._as_labels = fitted.as_labels and fitted.as_labels(values, given, dtype)
+        self._as_labels = fitted.as_labels(values, given, dtype) if fitted.as_labels else None
         self._leading: Tensor | None = None
 
     def leading(self) -> Tensor:
@@ -131,10 +131,10 @@ def fit_residuals(
     """
     exact = embedding.kernel is not None
     b, c, trend = nuisance if exact else nuisance.read_either_as("number"), given, None
-    if not exact and (fitted := _fit_trend(embedding, b, c, like and like.trend)):
+    if not exact and (fitted := _fit_trend(embedding, b, c, like.trend if like else None)):
         trend, b, c = fitted
     features = embedding.fit_feature_map(b) if exact else _default_features(b, trend)
-    mean = regress(embedding, b, c, features, like and like.mean)
+    mean = regress(embedding, b, c, features, like.mean if like else None)
     residuals = Residuals(trend, features, mean, None, exact)
     if features.rank <= _WHITENED_RANK or not isinstance(features.kernel, Delta):
         sample = _sample(residuals, nuisance, given)
@@ -153,7 +153,7 @@ def fit_linear_residuals(
     """Residuals of the nuisance's own columns, each of unit variance if ``scaled``."""
     b = nuisance.read_either_as("number") if scaled else nuisance.read_one_way()
     columns = FeatureMap.fit(Delta(), b.values) if b.is_constant else Encoder.fit(b, scaled=scaled)
-    mean = regress(embedding, b, given, columns, like and like.mean)
+    mean = regress(embedding, b, given, columns, like.mean if like else None)
     residuals = Residuals(None, columns, mean, None, exact=False)
     if not scaled:
         return residuals
@@ -170,7 +170,7 @@ def _fit_trend(
     columns = Encoder.fit(nuisance, max_indicators=0)
     if not columns.width or given.is_constant:
         return None
-    mean = regress(embedding, nuisance, given, columns, like and like.mean)
+    mean = regress(embedding, nuisance, given, columns, like.mean if like else None)
     if not isinstance(mean, ClassMeans):  # which are cheap, and need every row of a rare class
         rows = spread_rows(len(given), _REFINING_ROWS)
         nuisance, given = nuisance[rows], given[rows]
@@ -178,7 +178,7 @@ def _fit_trend(
     gains = _gains(residuals)
     residuals *= gains
     sizes = Variable(residuals.abs().clamp_max(FENCE), nuisance.schema)
-    spread = regress(embedding, sizes, given, torch.clone, like and like.spread)
+    spread = regress(embedding, sizes, given, torch.clone, like.spread if like else None)
     residuals /= _in_chunks(spread, given.values).clamp_min(_LEAST_SPREAD)
     detrended = nuisance.values.index_copy(1, columns.number_columns, residuals)
     return Trend(columns, mean, gains, spread), replace(nuisance, values=detrended), given
@@ -209,7 +209,8 @@ def _with_codes(
     wanted = _covariance_norm(residuals, nuisance, given)
     if not codes.width or not wanted:
         return residuals
-    mean = regress(embedding, b, given, codes, like and like.as_labels and like.as_labels.mean)
+    earlier = like.as_labels.mean if like and like.as_labels else None
+    mean = regress(embedding, b, given, codes, earlier)
     as_labels, axes = Residuals(None, codes, mean, None, exact=False), b.values.new_ones(())
     if codes.width <= _WHITENED_RANK:
         axes = whitening(_sample(as_labels, b, given), _SOFTNESS, _WHITENED_RANK)
