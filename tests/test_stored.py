@@ -1,20 +1,24 @@
 """What a released version stored still opens, and means the same."""
 
+import pandas as pd
 import pytest
 import torch
 from circe_torch.experiments import job
 from circe_torch.experiments.summary import describe_job
 from lightning_setups import shortcut_loader, trainer
-from stored_cases import CASES, STORED, use
+from stored_cases import CASES, FRAME, SINCE_FORMAT_2, STORED, readings
 from torch import nn
 
-from circe_torch import CIRCE, FairnessModule
+from circe_torch import CIRCE, AutoWeight, FairnessModule, predict
+from circe_torch.state import FORMAT_VERSION
 
-every_version = pytest.mark.parametrize("version", [1])
+every_version = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 
 
-@every_version
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(1, name) for name in CASES if name not in SINCE_FORMAT_2] + [(2, name) for name in CASES],
+)
 def test_a_state_dict_goes_on_as_it_would_have(version, name):
     saved = torch.load(STORED / f"v{version}/states.pt", weights_only=True)[name]
     make, nuisance, given = CASES[name]
@@ -23,7 +27,11 @@ def test_a_state_dict_goes_on_as_it_would_have(version, name):
     if (version, name) == (1, "auto_weight"):
         assert_keeps_weight_and_fit(module, saved["state"], nuisance, given)
     else:
-        assert use(module, nuisance, given) == pytest.approx(saved["next"], rel=1e-5)
+        assert readings(module, nuisance, given) == pytest.approx(saved["next"], rel=1e-5)
+    if isinstance(module, AutoWeight):
+        features = torch.randn(640, dtype=torch.float64, requires_grad=True)
+        module.train()(features, nuisance, given=given).backward()
+        assert 0 < features.grad.norm() < torch.inf
 
 
 def assert_keeps_weight_and_fit(module, state, nuisance, given):
@@ -48,7 +56,13 @@ def test_a_checkpoint_loads_and_resumes(version):
     assert runner.global_step == 8
 
 
-@pytest.mark.parametrize("version", range(1, job.FORMAT_VERSION + 1))
-def test_results_are_read_and_described(version):
+@pytest.mark.parametrize(("version", "metric"), [(1, "shifted/mse"), (2, "test/accuracy")])
+def test_results_are_read_and_described(version, metric):
     results = job.read_results(STORED / f"v{version}")
-    assert f"{results['metrics']['shifted/mse']:.3f}" in describe_job(results)
+    assert f"{results['metrics'][metric]:.3f}" in describe_job(results)
+
+
+def test_a_jobs_model_scores_as_it_did():
+    expected = pd.read_csv(STORED / "v2/scored.csv")
+    scored = predict(STORED / "v2", FRAME[:20])
+    pd.testing.assert_frame_equal(scored, expected, check_dtype=False, atol=1e-5)
