@@ -77,7 +77,12 @@ def against_dense() -> Iterator[Row]:
         b, c = draw(fit_rows)
         embedding = dense.Embedding(b, c, 1, 1, 0.1)
         baseline = step_time(partial(dense_circe, embedding, b[:rows], c[:rows]), rows, 64)
-        for name, make in (("the paper's settings", paper_circe), ("defaults", CIRCE)):
+        makers = {
+            "the paper's settings": paper_circe,
+            "defaults": CIRCE,
+            "in AutoWeight": PENALTIES["AutoWeight"],
+        }
+        for name, make in makers.items():
             ours = step_time(on_batch(fit(make, b, c), b, c, rows), rows, 64)
             job = f"CIRCE step, {name}: {fit_rows:,} fitting rows, batch {rows:,}, 64 features"
             yield compared(job, baseline, ours)

@@ -10,11 +10,14 @@ import torch
 from lightning_setups import network, shortcut_loader, trainer
 from torch import nn
 
-from circe_torch import CIRCE, AuditCallback, FairnessModule
+from circe_torch import CIRCE, AuditCallback, AutoWeight, FairnessModule
 
 
 def train_and_test(devices, checkpoint, **options):
-    module, callback = FairnessModule(network(), task="binary", learning_rate=0.01), AuditCallback()
+    # A fit depends slightly on the order of its rows, which a distributed sampler changes.
+    _, target, nuisance = shortcut_loader("binary").dataset.tensors
+    penalty, callback = AutoWeight(CIRCE()).fit(nuisance, given=target), AuditCallback()
+    module = FairnessModule(network(), penalty, task="binary", learning_rate=0.01)
     run = trainer(devices=devices, max_epochs=2, callbacks=callback, **options)
     data = shortcut_loader("binary").dataset
     sampler = None
