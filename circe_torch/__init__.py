@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from circe_torch.lightning import AuditCallback, DomainShiftModule, FairnessModule
     from circe_torch.losses import CIRCE, GCM, HSCIC, HSIC, KCI, AutoWeight
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CIRCE",

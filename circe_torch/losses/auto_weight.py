@@ -164,7 +164,8 @@ class AutoWeight(Fitted[Controller]):
         """Advance each layer's state, and return its value and gradient."""
         fit, n = self.penalty.fitted(), len(batch.nuisance)
         # A row whose features are not finite shows in the value, and is otherwise unknown.
-        nans = sum(x.sum(1, keepdim=True) for x in batch.layers).mul_(0)
+        sums = [x.sum(1, keepdim=True) for x in batch.layers]
+        nans = sum(sums[1:], sums[0]).mul_(0)
         nuisance, dtype = batch.nuisance + nans, nans.dtype
         rows = fit.nuisance.probe_rows(fit.given, nuisance, batch.given, dtype)
         known, kernel = fit.nuisance.rows, self.penalty.moment_kernel
