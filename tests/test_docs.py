@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import importlib.util
+import itertools
 import os
 import re
 import subprocess
@@ -45,6 +46,14 @@ def test_page(page, tmp_path, monkeypatch):
             subprocess.run(["bash", "-ec", code], check=True)
         else:
             exec(compile(code, page.name, "exec"), names)
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/*.md")), ids=lambda page: page.name)
+def test_examples_assert_their_results(page):
+    blocks = [code for language, code in EXAMPLE.findall(page.read_text()) if language == "python"]
+    asserts = [bool(re.search(r"^\s*assert ", code, re.MULTILINE)) for code in blocks]
+    # A block may only prepare for the next.
+    assert all(map(any, itertools.pairwise([*asserts, False])))
 
 
 @pytest.mark.parametrize("source", SOURCES, ids=str)
