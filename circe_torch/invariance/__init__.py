@@ -7,6 +7,6 @@ the three together for frozen features, and `recipe` for a network in training.
 
 from circe_torch.invariance.head import InvariantHead
 from circe_torch.invariance.recipe import Recipe
-from circe_torch.invariance.trade_off import TradeOff, trade_off
+from circe_torch.invariance.tolerances import TradeOff, trade_off
 
 __all__ = ["InvariantHead", "Recipe", "TradeOff", "trade_off"]

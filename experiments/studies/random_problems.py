@@ -89,7 +89,7 @@ def random_problem(
     half of the problems, which is the worst case, and partly the same in the others. In a quarter,
     the spread of both noises varies with one column.
     """
-    c = _noise(rng, (n, rng.integers(1, MAX_COLUMNS + 1)))
+    c = _noise(rng, (n, int(rng.integers(1, MAX_COLUMNS + 1))))
     if rng.random() < 1 / 3:
         c = _standardised(c + rng.normal(size=(n, 1)) * rng.normal(0, 0.7, c.shape[1]))
     first, other = (_standardised(family(rng, c)) for _ in range(2))

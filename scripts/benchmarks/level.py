@@ -2,7 +2,7 @@
 
 import argparse
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -14,7 +14,7 @@ from measure import print_table
 
 from circe_torch import testing
 
-OURS = {
+OURS: dict[str, Callable[..., testing.IndependenceResult]] = {
     "split_kci": testing.split_kci,
     "kci": testing.kci,
     "gcm": testing.gcm,
