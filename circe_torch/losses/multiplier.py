@@ -45,7 +45,7 @@ _EVIDENCE_ROWS, _EVIDENCE_STEPS = 1300, 16  # m̄ spans the shorter; a longer la
 _POWER_STEPS = 20
 _INTEGRAL_STEPS, _INTEGRAL_ROWS = 30, 80  # τ is the sum of the two
 _MEMORY_STEPS = 600
-_CURVED_MEMORY_STEPS = 60  # a large multiplier on a sine would make the loss far from convex
+_CURVED_MEMORY_STEPS = 60
 _CHANCE = 2.0  # over the training rows, a further leak: a few rows show dependence by chance
 _UNWINDING = 0.3  # Λ shrinks by this power of whatever factor the bounds take from the push
 
@@ -207,7 +207,7 @@ class Multiplier:
         gradient.addmm_(fitted, batch.basis, alpha=-1).mul_(per_known_row)
 
         self._bound(gradient, total, variances, unexplained)
-        self._integrate(total, count, setting.training_rows)
+        self._integrate(total, count, setting)
         return gradient.T
 
     def dependence(self, probes: Probes) -> Tensor:
@@ -254,11 +254,14 @@ class Multiplier:
         torch.mul(push, factor, out=self.push)
         gradient *= factor
 
-    def _integrate(self, total: Tensor, count: float, training_rows: int) -> None:
-        leak = 1 / _MEMORY_STEPS + min(_CHANCE / training_rows, 0.5)
+    def _integrate(self, total: Tensor, count: float, setting: Setting) -> None:
+        leak = 1 / _MEMORY_STEPS + min(_CHANCE / setting.training_rows, 0.5)
         self.multiplier.lerp_(total, 1 / (_INTEGRAL_STEPS + _INTEGRAL_ROWS / count))
         self.multiplier.mul_(self.limit.pow(_UNWINDING).mul_(1 - leak))
-        self.multiplier[self.width :].mul_(1 - 1 / _CURVED_MEMORY_STEPS)
+        # A large multiplier on a sine makes the loss far from convex. A classifier's bounded
+        # gradient withstands that, but a regression's grows with the error, and the push with it.
+        if not setting.probes.has_classes:
+            self.multiplier[self.width :].mul_(1 - 1 / _CURVED_MEMORY_STEPS)
 
     def _correlation(self, moments: Tensor, probes: Probes) -> Tensor:
         """Of (F, P) moments: the root mean square over columns, for the strongest kind of φ."""

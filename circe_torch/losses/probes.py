@@ -106,6 +106,11 @@ class Probes:
         """The number q of functions in the orthogonal basis."""
         return len(self.contrasts) if self.regressors is None else self.regressors.shape[1]
 
+    @property
+    def has_classes(self) -> bool:
+        """Whether ``given`` falls into two or more classes."""
+        return self.regressors is None and self.terms > 1
+
     def __call__(self, residuals: Tensor, basis: Tensor, known: Tensor) -> ProbeRows:
         """The probes for (n, r) residuals, an (n, q) raw basis and an (n,) mask."""
         residuals = torch.where(known[:, None], residuals, 0).T
