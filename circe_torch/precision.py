@@ -8,16 +8,28 @@ import torch
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Fit or test with no gradients, autocast or default device, whatever the caller has set."""
+    """Fit or test with no gradients or autocast, and the usual default device and dtype."""
     # Random draws are made on the CPU. Setting a device slows every call, so only if need be.
     on_cpu = torch.get_default_device().type == "cpu"
     with (
         nullcontext() if on_cpu else torch.device("cpu"),
+        _default_float32(),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
         torch.autocast("cuda", enabled=False),
     ):
         yield
+
+
+@contextmanager
+def _default_float32() -> Iterator[None]:
+    """Lightning's "64-true" and "bf16-true" change the default around everything that they run."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def widest_float(device: torch.device) -> torch.dtype:
