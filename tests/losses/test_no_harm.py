@@ -41,7 +41,7 @@ def test_a_balanced_sampler_loses_nothing():
         ("long-run", {"steps": 2500, "learning_rate": 1e-2}, 0.45),
         ("long-run", {"steps": 300}, 0.4),
         ("long-run", {"steps": 800, "optimizer": "sgd"}, 0.4),
-        ("long-run", {"steps": 800, "layer": "hidden"}, 0.5),
+        ("ten-columns", {"steps": 800, "layer": "hidden"}, 0.5),
     ],
 )
 def test_a_shortcut_is_dropped(name, changes, most):

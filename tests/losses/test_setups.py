@@ -104,7 +104,12 @@ def test_refit_catches_up_with_a_learned_kernel(make, side):
         pytest.skip("GCM has no kernel on the nuisance")
     a, _, b, c = draw()
     network = nn.Sequential(nn.Linear(1, 3), nn.Tanh())
-    settings = {side: OnFeatures(network, Gaussian(1.0)), "ridge": 0.1}
+    # A fresh fit would tune an unset kernel on `given` again, which `refit` does not.
+    settings = {
+        "given_kernel": Gaussian(1.0),
+        side: OnFeatures(network, Gaussian(1.0)),
+        "ridge": 0.1,
+    }
     penalty = make(**settings).fit(b, given=c)
     before = penalty(a, b, given=c)
     with torch.no_grad():
