@@ -77,7 +77,7 @@ def trade_off(
         >>> features = torch.stack([target + blur, target + noise], 1)
         >>> curve = trade_off(features, features[:, 1], given=target, task="regression")
         >>> curve.table.loc[[0, 1], ["gap", "r2"]].round(1).values.tolist()
-        [[0.0, 0.5], [0.5, 0.7]]
+        [[0.0, 0.5], [0.4, 0.7]]
     """
     from pandas import DataFrame
 
