@@ -16,14 +16,15 @@ SECTION = re.compile(r"^<!-- (?!end )(\w+) -->\n.*?^<!-- end -->", re.MULTILINE 
 
 
 def run(name: str) -> str | None:
-    """What a benchmark printed, which is shown as it comes; None if it failed."""
+    """The tables that a benchmark printed, which are shown as they come; None if it failed."""
     print(f"\n## {name}", flush=True)
     start, lines = time.perf_counter(), []
     command = [sys.executable, str(FOLDER / f"{name}.py")]
     with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as process:
         for line in process.stdout or ():
             print(line, end="", flush=True)
-            lines.append(line)
+            if line.startswith(("|", "\n")):  # and not a library's own messages
+                lines.append(line)
     print(f"\n({name} took {time.perf_counter() - start:.0f} s)", file=sys.stderr)
     return None if process.returncode else "".join(lines).strip()
 
