@@ -8,10 +8,18 @@ from circe_torch.sampling import fixed_normals
 SAMPLE_ROWS = 20_000
 """Enough rows to estimate a covariance or a scale."""
 
+SOFTNESS = 0.05
+"""Directions with less than this share of the top variance may be mere error."""
+
 UNEVENED = 1e3
 """A softness that leaves the spectrum of a user's kernel as it is."""
 
 _FAINT = 2e-3  # a direction left this share of the largest variance is not worth computing
+
+
+def sample_rows(width: int) -> int:
+    """`SAMPLE_ROWS`, or as many rows of this ``width`` as fit in 64 MB."""
+    return min(SAMPLE_ROWS, 2**23 // width)
 
 
 def principal_axes(centred: Tensor, count: int) -> tuple[Tensor, Tensor]:

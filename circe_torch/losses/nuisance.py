@@ -18,14 +18,13 @@ from circe_torch.inputs import Encoder, Variable, varying_columns
 from circe_torch.inputs.scales import FENCE, centre_and_scale
 from circe_torch.kernels import Delta, FeatureMap, Gaussian, Kernel, default_kernel
 from circe_torch.kernels.grams import Gram, inner_products
-from circe_torch.kernels.spectrum import SAMPLE_ROWS, UNEVENED, whitening
+from circe_torch.kernels.spectrum import SAMPLE_ROWS, SOFTNESS, UNEVENED, sample_rows, whitening
 from circe_torch.kernels.standard import kernel_gram
 from circe_torch.losses.lookup import Function, tabulate, untabulated
 from circe_torch.sampling import chunks, spread_rows, subsample
 from circe_torch.state import record
 
 _STRETCH = 2.5  # of the median distance; evened out, so wide a kernel acts like low polynomials
-_SOFTNESS = 0.05  # directions with less than this share of the top variance may be mere error
 _RANK = 128
 _WHITENED_RANK = 256  # with more labels than this, whitening would cost more than the step
 _INDICATORS = 1024  # for all the columns that may be codes, together
@@ -138,7 +137,7 @@ def fit_residuals(
     residuals = Residuals(trend, features, mean, None, exact)
     if features.rank <= _WHITENED_RANK or not isinstance(features.kernel, Delta):
         sample = _sample(residuals, nuisance, given)
-        axes = whitening(sample, UNEVENED if exact else _SOFTNESS, _WHITENED_RANK)
+        axes = whitening(sample, UNEVENED if exact else SOFTNESS, _WHITENED_RANK)
         residuals = replace(residuals, leading=axes)
     return residuals if exact else _with_codes(residuals, embedding, nuisance, given, like)
 
@@ -213,7 +212,7 @@ def _with_codes(
     mean = regress(embedding, b, given, codes, earlier)
     as_labels, axes = Residuals(None, codes, mean, None, exact=False), b.values.new_ones(())
     if codes.width <= _WHITENED_RANK:
-        axes = whitening(_sample(as_labels, b, given), _SOFTNESS, _WHITENED_RANK)
+        axes = whitening(_sample(as_labels, b, given), SOFTNESS, _WHITENED_RANK)
     if not (norm := _covariance_norm(replace(as_labels, leading=axes), b, given)):
         return residuals  # given determines the codes
     return replace(residuals, as_labels=replace(as_labels, leading=axes * (wanted / norm) ** 0.5))
@@ -247,7 +246,7 @@ def _sample(
     residuals: Residuals, nuisance: Variable, given: Variable, rows: int = SAMPLE_ROWS
 ) -> Tensor:
     """The components of enough rows to estimate their covariance, in at most 64 MB."""
-    rows = min(rows, 2**23 // residuals.mean(given.values[:1]).shape[1])
+    rows = min(rows, sample_rows(residuals.mean(given.values[:1]).shape[1]))
     b, c = subsample(nuisance.values, rows), subsample(given.values, rows)
     return residuals(b, c, b.dtype).leading()
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from circe_torch.embedding import ConditionalMeanEmbedding
 from circe_torch.inputs import Variable
+from circe_torch.kernels.spectrum import sample_rows
 from circe_torch.losses.conditioning import Conditioning
 from circe_torch.losses.lookup import Function
 from circe_torch.losses.nuisance import Residuals, regress
@@ -23,7 +24,6 @@ from circe_torch.losses.probes import (
 from circe_torch.sampling import spread_rows
 from circe_torch.state import record
 
-_PROBE_ROWS, _PROBE_ENTRIES = 20_000, 2**23  # enough to weigh the probes by, in at most 64 MB
 _CLASSIFIER_GRADIENT = 0.3  # the usual size of a cross-entropy's, on a row's logits
 
 
@@ -87,7 +87,7 @@ def with_probes(
     """``fit`` with its directions, its probes and their table."""
     components = fit.probe_inputs(nuisance.values[:1], given.values[:1])[0].shape[1]
     width = components + nuisance.schema.width + conditioning.basis(given.values[:1]).shape[1]
-    rows = spread_rows(len(given), min(_PROBE_ROWS, _PROBE_ENTRIES // width))
+    rows = spread_rows(len(given), sample_rows(width))
     b, c = nuisance[rows], given.values[rows]
     basis, found = conditioning.basis(c), None
     if not components and not nuisance.is_constant:

@@ -20,7 +20,7 @@ from torch import Tensor
 from circe_torch.embedding.ridge import ridge_factor
 from circe_torch.inputs import Encoder, Variable
 from circe_torch.inputs.kinds import distinct_rows, same_rows
-from circe_torch.kernels.spectrum import principal_axes, whitening
+from circe_torch.kernels.spectrum import SOFTNESS, principal_axes, whitening
 from circe_torch.losses.conditioning import Classes, Conditioning
 from circe_torch.losses.lookup import Function
 from circe_torch.sampling import fixed_normals
@@ -36,7 +36,6 @@ _JOINT_COMPONENTS, _JOINT_SCALE = 32, 0.5  # of the kernel on several columns, b
 _CONTRASTS = 12  # of a numeric `given`; with few, a model uses the nuisance in a sawtooth along it
 _ROUGHNESS = 0.7  # the k-th counts k^−0.7, as in a rough kernel
 _CURVES = 2  # of a numeric `given`, to predict and to regress on beside its numbers
-_SOFTNESS = 0.05  # directions with less than this share of the top variance may be mere error
 _DETERMINED = 0.01  # a prediction's residual so small beside it is the regression's own error
 _TABLE_CELLS = 32
 
@@ -127,7 +126,7 @@ class Probes:
         """The same from the table, in two products."""
         assert self.cells is not None
         assert self.table is not None
-        rows = torch.cat([nuisance, given], 1)[:, : self.cells.shape[1]]
+        rows = torch.cat([nuisance, given], 1)
         columns = self.table.to(dtype) @ same_rows(self.cells, rows).to(dtype)
         basis = columns[len(self.variances) : -1]  # indicators, which are their own squares
         return ProbeRows(columns[: len(self.variances)], basis, basis.sum(1), columns[-1])
@@ -208,7 +207,7 @@ def fit_probes(
     scales = torch.where(spreads > _DETERMINED * strengths.sqrt(), strengths.sqrt() / spreads, 0)
     shortcuts = capped(placed(_SHORTCUT_SCALE * scales.diag(), start), _SHORTCUT_VARIANCE)
     if residuals.shape[1] > stop:
-        own = _top_one(residuals[:, stop:], whitening(residuals[:, stop:], _SOFTNESS, _COLUMNS))
+        own = _top_one(residuals[:, stop:], whitening(residuals[:, stop:], SOFTNESS, _COLUMNS))
         joint = _strongest(components, _JOINT_COMPONENTS) * _JOINT_SCALE
         others = torch.cat([placed(own, stop), placed(joint, 0)], 1)
     else:
@@ -234,7 +233,7 @@ def fit_probes(
     mix = torch.cat([shortcuts, others], 1)
     probes = Probes(mix, regressors, contrasts, torch.cat(paired, 1), empty, empty, 0.0, strongest)
     sample = probes(residuals, basis, basis.any(1)).probes.T
-    whitener = _top_one(sample, whitening(sample, _SOFTNESS, sample.shape[1]))
+    whitener = _top_one(sample, whitening(sample, SOFTNESS, sample.shape[1]))
     rank = float((sample @ whitener).square().mean(0).sum())
     return replace(probes, variances=sample.square().mean(0), whitener=whitener, rank=rank)
 

@@ -16,9 +16,7 @@ from circe_torch.losses.features import standardise
 from circe_torch.losses.nuisance import NuisanceRows, Residuals, fit_residuals
 from circe_torch.losses.nuisance_fit import NuisanceFit, ProbePlan, with_probes
 from circe_torch.losses.pairs import PairWeights, centre, pair_sum
-from circe_torch.losses.probes import (
-    fit_probes,
-)
+from circe_torch.losses.probes import fit_probes
 from circe_torch.sampling import chunks
 
 _CHOSEN = ("nuisance_kernel", "given_kernel", "ridge")
