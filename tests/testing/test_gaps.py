@@ -329,3 +329,18 @@ def test_too_many_classes_are_refused_at_once():
     classes = as_labels(np.arange(2000).repeat(4))
     with pytest.raises(ValueError, match="at most 1,000 classes"):
         gaps(classes, [0, 1] * 4000, given=classes)
+
+
+def test_too_many_attributes_or_groups_are_refused(rng):
+    decisions = rng.integers(2, size=100_020)
+    with pytest.raises(ValueError, match="at most 20 attributes, but nuisance has 21"):
+        gaps(decisions[:200], rng.integers(2, size=(200, 21)))
+    with pytest.raises(ValueError, match="5,001 groups, over the limit of 5,000"):
+        gaps(decisions, as_labels(np.arange(5001).repeat(20)))
+
+
+@pytest.mark.parametrize(("attributes", "groupings"), [(4, 2**4 - 1), (5, 5 + 10)])
+def test_four_attributes_are_crossed_in_every_way_and_more_in_pairs(rng, attributes, groupings):
+    nuisance = {name: rng.choice(["x", "y"], 2000) for name in "abcde"[:attributes]}
+    result = gaps(rng.integers(2, size=2000), nuisance)
+    assert result.by_group.index.get_level_values(0).nunique() == groupings
