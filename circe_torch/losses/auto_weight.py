@@ -9,10 +9,11 @@ from torch import Tensor
 
 from circe_torch.inputs import Data
 from circe_torch.losses.base import Batch, without_autocast
+from circe_torch.losses.layer import Layer
 from circe_torch.losses.multiplier import Multiplier, Setting
 from circe_torch.losses.residual_penalty import ResidualPenalty
 from circe_torch.losses.task_gradient import with_gradient
-from circe_torch.losses.unit import Unit, UnitObserver
+from circe_torch.losses.unit import UnitObserver
 from circe_torch.state import Fitted, record
 
 _FIRST_WEIGHT = 0.01
@@ -29,7 +30,7 @@ class Controller:
     """All that `AutoWeight` has learned: its weight, and each layer's state, by their widths."""
 
     weight: Tensor
-    layers: dict[str, list[tuple[Multiplier, Unit]]]
+    layers: dict[str, list[Layer]]
     latest: str = ""
 
 
@@ -39,7 +40,6 @@ class LayerStep(NamedTuple):
     value: Tensor
     relative: Tensor
     scale: Tensor
-    push: Tensor
 
 
 class AutoWeight(Fitted[Controller]):
@@ -93,16 +93,16 @@ class AutoWeight(Fitted[Controller]):
     @property
     def dependence(self) -> Tensor:
         """What recent training batches show, from 0 to 1: a partial correlation, less chance."""
-        layers = [layer for layer, _ in self._latest()]
-        if not layers:
+        parts = self._multipliers()
+        if not parts:
             return torch.zeros_like(self.fitted().weight)
-        probes = self.penalty.fitted(layers[0].push.device).nuisance.probes
-        return torch.stack([layer.dependence(probes) for layer in layers]).max()
+        probes = self.penalty.fitted(parts[0].limit.device).nuisance.probes
+        return torch.stack([part.dependence(probes) for part in parts]).max()
 
     @property
     def push(self) -> Tensor:
         """The last step's gradient on the features, as a multiple of the task's."""
-        pushes = [layer.push for layer, _ in self._latest()]
+        pushes = [layer.push for layer in self._latest()]
         return torch.stack(pushes).max() if pushes else torch.zeros_like(self.fitted().weight)
 
     @property
@@ -140,11 +140,12 @@ class AutoWeight(Fitted[Controller]):
             steps = (self._compiled_step or self._step)(batch.detach(), eager)
         terms = []
         later_pushes: list[Tensor] = []
-        for x, (_, unit), step in zip(batch.layers, self._latest(), steps, strict=True):
+        for x, layer, step in zip(batch.layers, self._latest(), steps, strict=True):
             gradient = step.relative * step.scale
             if eager:
+                follow = layer.read_out.follow if layer.read_out else None
                 observer = UnitObserver(
-                    unit, len(x), step.scale.clone(), step.push.clone(), later_pushes
+                    layer.unit, len(x), step.scale.clone(), layer.push.clone(), later_pushes, follow
                 )
                 terms.append(with_gradient(x, step.value, gradient, observer))
             else:
@@ -168,23 +169,25 @@ class AutoWeight(Fitted[Controller]):
         nans = sum(sums[1:], sums[0]).mul_(0)
         nuisance, dtype = batch.nuisance + nans, nans.dtype
         rows = fit.nuisance.probe_rows(fit.given, nuisance, batch.given, dtype)
-        known, kernel = fit.nuisance.rows, self.penalty.moment_kernel
-        setting = Setting(
-            fit.nuisance.probes, kernel, self.tolerance, known, known / (known + fit.unknown)
-        )
-        steps, weights = [], []
-        for x, (layer, unit) in zip(batch.layers, self._latest(), strict=True):
+        setting, steps, weights = self._setting(), [], []
+        for x, layer in zip(batch.layers, self._latest(), strict=True):
             relative, root = layer.step(x.nan_to_num(0, 0, 0), rows, setting), x.shape[1] ** 0.5
-            size = unit.size(fit.nuisance.gradient / root, observed)
+            size = layer.unit.size(fit.nuisance.gradient / root, observed)
             weights.append(layer.push * size * root)
-            value = torch.addcmul(nans.sum(), weights[-1], layer.power, value=1 / x.shape[1])
-            steps.append(LayerStep(value, relative, size / n, layer.push))
+            value = nans.sum().addcmul_(weights[-1], layer.columns.power, value=1 / x.shape[1])
+            steps.append(LayerStep(value, relative, size / n))
         self.fitted().weight.copy_(sum(weights[1:], weights[0]))
         return steps
 
+    def _setting(self) -> Setting:
+        fit = self.penalty.fitted()
+        known, kernel = fit.nuisance.rows, self.penalty.moment_kernel
+        share = known / (known + fit.unknown)
+        return Setting(fit.nuisance.probes, kernel, self.tolerance, known, share)
+
     def _prepare(self, batch: Batch) -> None:
         """Make the state for layers of these widths the latest, on the batch's device."""
-        probes = self.penalty.probed(batch).nuisance.probes
+        fit = self.penalty.probed(batch)
         state = self.fitted(batch.nuisance.device)
         key = f"{[x.shape[1] for x in batch.layers]} {batch.layers[0].dtype}"
         if key not in state.layers and len(state.layers) == _MAX_SHAPES:
@@ -192,18 +195,19 @@ class AutoWeight(Fitted[Controller]):
                 f"features has had over {_MAX_SHAPES} different widths, so no evidence can add up "
                 "across batches: pool over the positions first"
             )
-        if key not in state.layers or not state.layers[key][0][0].suits(probes):
-            kernel = self.penalty.moment_kernel
+        if key not in state.layers or not state.layers[key][0].columns.suits(fit.nuisance.probes):
+            setting, outputs = self._setting(), fit.given.outputs
             with torch.inference_mode(False):
-                state.layers[key] = [
-                    (Multiplier.start(x, probes, kernel), Unit.start(x)) for x in batch.layers
-                ]
+                state.layers[key] = [Layer.start(x, setting, outputs) for x in batch.layers]
         if key != state.latest:
             self._fitted = replace(state, latest=key)  # on the same device
 
-    def _latest(self) -> list[tuple[Multiplier, Unit]]:
+    def _latest(self) -> list[Layer]:
         state = self.fitted()
         return state.layers.get(state.latest, [])
+
+    def _multipliers(self) -> list[Multiplier]:
+        return [part for layer in self._latest() for part in layer.multipliers]
 
     def _watch(self) -> None:
         """Warn once if notable dependence has stopped falling."""
@@ -217,7 +221,7 @@ class AutoWeight(Fitted[Controller]):
         if not notable or recent[-1] < _FALLING * recent[0]:
             return
         self._readings = None
-        if any(layer.limit < 1 for layer, _ in self._latest()):
+        if any(part.limit < 1 for part in self._multipliers()):
             cause = (
                 "Removing it would cost the model more than the task allows: the features may have "
                 "no other way to predict the target, or the target may all but fix the nuisance"

@@ -55,6 +55,11 @@ class Classes:
     def __call__(self, given: Tensor, dtype: torch.dtype) -> GivenRows:
         return _ClassRows(self, given, dtype)
 
+    @property
+    def outputs(self) -> int:
+        """How many columns a model's prediction of ``given`` has, at most."""
+        return len(self.pivots)
+
     def basis(self, given: Tensor) -> Tensor:
         """(n, q) indicators of the classes; none is set for a class that was never seen."""
         members = same_rows(given[:, : self.pivots.shape[1]], self.pivots)
@@ -88,6 +93,11 @@ class Smooth:
 
     def __call__(self, given: Tensor, dtype: torch.dtype) -> GivenRows:
         return _SmoothRows(self, given, dtype)
+
+    @property
+    def outputs(self) -> int:
+        """How many columns a model's prediction of ``given`` has."""
+        return max(self.linear, 1)
 
     def basis(self, given: Tensor) -> Tensor:
         """(n, q) functions of ``given``: a constant, the numbers, and the smoothest curves."""

@@ -106,6 +106,11 @@ class Probes:
         return len(self.contrasts) if self.regressors is None else self.regressors.shape[1]
 
     @property
+    def reward(self) -> float:
+        """ρ / √(1 − ρ²): a push of so many task gradients cancels all that a shortcut can earn."""
+        return (self.squared_correlation / (1 - self.squared_correlation)) ** 0.5
+
+    @property
     def has_classes(self) -> bool:
         """Whether ``given`` falls into two or more classes."""
         return self.regressors is None and self.terms > 1

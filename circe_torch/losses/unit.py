@@ -3,6 +3,7 @@
 For a loss that is a mean over n rows, that is the gradient of a row's loss on one of its features.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -52,6 +53,7 @@ class UnitObserver:
     Attributes:
         scale: The unit that this step used, over its ``rows``.
         later_pushes: Those of the layers that the pass has been through; the layers share it.
+        follow: Is shown the task's gradient too.
     """
 
     unit: Unit
@@ -59,6 +61,7 @@ class UnitObserver:
     scale: Tensor
     push: Tensor
     later_pushes: list[Tensor]
+    follow: Callable[[Tensor], None] | None
     _factor: Tensor | None = None
 
     def moderate(self, upstream: Tensor) -> Tensor:
@@ -70,6 +73,8 @@ class UnitObserver:
     def observe(self, task: Tensor, ours: Tensor) -> None:
         """Take in one backward pass, unless it overflowed or one of the gradients was zero."""
         assert self._factor is not None
+        if self.follow:
+            self.follow(task)
         unit, rate = self.unit, min(1 / _STEPS, self.rows / _ROWS)
         theirs, own = (torch.linalg.vector_norm(x, dtype=self.push.dtype) for x in (task, ours))
         if self.later_pushes:  # which arrive as part of the task's gradient

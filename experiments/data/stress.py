@@ -165,9 +165,9 @@ def random_problem(seed: int) -> Problem:
 
 
 def _shares(classes: int, rarest: float | None) -> Tensor:
-    """Equal shares, or ones that fall geometrically towards ``rarest``."""
+    """Equal shares, or ones that fall geometrically to ``rarest``."""
     shares = torch.ones(max(classes, 1))
     if rarest is None:
         return shares / len(shares)
-    shares = 0.5 ** torch.arange(classes)
+    shares = 0.5 ** torch.arange(classes) - 0.5 ** (classes - 1)
     return rarest + (1 - classes * rarest) * shares / shares.sum()

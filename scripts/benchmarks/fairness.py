@@ -1,6 +1,6 @@
 """Accuracy against fairness on four public tables, beside fairret and fairlearn.
 
-    python scripts/benchmarks/fairness.py [adult compas communities law_school] [--seeds 7000 7005]
+    python scripts/benchmarks/fairness.py [adult compas communities law_school] [--seeds 8000 8005]
 
 Every method trains the same 64-unit network for the same number of steps, with Adam at 1e-3.
 """

@@ -152,7 +152,7 @@ def main() -> None:
     data = Path(os.environ.get("CIRCE_DATA_DIR", "."))
     parser.add_argument("--tweets", default=data / "davidson/tweets.csv.gz")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[7000, 7001, 7002])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[8000, 8001, 8002])
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--bf16", action="store_true", help="halves the time on a recent CPU")
     parser.add_argument("--figure", help="a file to draw the error rates in")

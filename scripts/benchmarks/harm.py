@@ -1,7 +1,7 @@
 """Whether the default penalty ever leaves a model worse than plain training would.
 
-    python scripts/benchmarks/harm.py cases [NAME ...] [--through loop] [--seeds 7000 7005]
-    python scripts/benchmarks/harm.py random [--seeds 7000 7200]
+    python scripts/benchmarks/harm.py cases [NAME ...] [--through loop] [--seeds 8000 8005]
+    python scripts/benchmarks/harm.py random [--seeds 8000 8200]
 
 Each run trains a network with one hidden layer, and is scored on rows in which the nuisance says
 nothing of the target. Those rows choose nothing. The oracle is trained on rows like them.
@@ -170,9 +170,9 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     if arguments.study == "random":
-        report_random(range(*(arguments.seeds or (7000, 7200))))
+        report_random(range(*(arguments.seeds or (8000, 8200))))
     else:
-        seeds, methods = range(*(arguments.seeds or (7000, 7005))), arguments.through
+        seeds, methods = range(*(arguments.seeds or (8000, 8005))), arguments.through
         rows = case_rows(arguments.names or list(CASES), methods, seeds)
         print_table(["case", "target", *methods], rows)
 

@@ -1,6 +1,6 @@
 """The default recipe beside its rivals, on real faces, tweets and digits.
 
-    python scripts/benchmarks/real.py [TASK ...] [--methods NAME ...] [--seeds 7000 7005]
+    python scripts/benchmarks/real.py [TASK ...] [--methods NAME ...] [--seeds 8000 8005]
 
 All methods get the same network, rows and steps. The rivals also get the groups that the test rows
 are scored by, and stop at their best step on the validation rows. Test rows choose nothing.
@@ -210,7 +210,7 @@ def seed_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("tasks", nargs="*")
     parser.add_argument(
-        "--seeds", nargs=2, type=int, default=[7000, 7005], help="the first, and one past the last"
+        "--seeds", nargs=2, type=int, default=[8000, 8005], help="the first, and one past the last"
     )
     return parser
 

@@ -1,6 +1,6 @@
 """How much of the gap between plain training and an oracle `AutoWeight(CIRCE())` closes.
 
-    python scripts/benchmarks/training.py [TASK ...] [--seeds 7000 7001] [--device cuda]
+    python scripts/benchmarks/training.py [TASK ...] [--seeds 8000 8001] [--device cuda]
 
 The oracle is the same network, trained where the shortcut is useless. Shifted rows choose nothing.
 """
@@ -165,7 +165,7 @@ def results(names: Sequence[str], seeds: Sequence[int], device: str) -> Iterator
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(SETTINGS)}; all by default")
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(7000, 7005))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(8000, 8005))
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     if unknown := set(arguments.tasks) - set(SETTINGS):
