@@ -15,7 +15,7 @@ from circe_torch.cli.question import Question
 from circe_torch.inputs import Data, Variable, as_numbers
 from circe_torch.sampling import seeded
 from circe_torch.strict_json import without_nan
-from circe_torch.testing.gaps.measure import check_settings
+from circe_torch.testing.gaps.arguments import check_settings
 from circe_torch.testing.kernel.arguments import enough_draws
 from circe_torch.testing.result import IndependenceResult
 

@@ -10,8 +10,9 @@ import pandas as pd
 from circe_torch.cli.question import Question
 from circe_torch.inputs import Variable
 from circe_torch.testing.gaps import Gaps
+from circe_torch.testing.gaps.arguments import read_audit
 from circe_torch.testing.gaps.grouping import by_range, by_value
-from circe_torch.testing.gaps.measure import Audit, read_audit
+from circe_torch.testing.gaps.measure import Audit
 
 MAX_SIDE_BY_SIDE = 4
 """More feature columns than this are an embedding, unless each is the score of a class."""

@@ -1,6 +1,6 @@
 """Class means, and kernel ridge regression in low-rank form."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -112,18 +112,34 @@ def leave_one_out(
 ) -> tuple[float, float, FeatureMap]:
     """The least leave-one-out error among the ridges, its ridge, and the kernel's features.
 
-    The error is meanᵢ ‖gᵢ − ĝᵢ‖² / (1 − Hᵢᵢ)², with the hat matrix H = F(FᵀF + λI)⁻¹Fᵀ. One
-    eigendecomposition of FᵀF serves every λ.
+    The error is the mean squared norm of the `leave_one_out_residuals`.
     """
     basis, features = factorise(kernel, given, max_rank, tolerance)
     features = basis(given) if features is None else features
     spectrum, axes = torch.linalg.eigh(features.T @ features)
-    rotated = features @ axes
-    moments = rotated.T @ outputs
-    filters = 1 / (spectrum.clamp_min(0) + given.new_tensor(ridges)[:, None])
-    leverages = (filters @ rotated.square().T).clamp_max(1 - 1e-12)
-    errors = []
-    for spectral_filter, leverage in zip(filters, leverages, strict=True):
-        residuals = torch.addmm(outputs, rotated, spectral_filter[:, None] * moments, alpha=-1)
-        errors.append((residuals.norm(dim=1) / (1 - leverage)).square().mean().item())
-    return min(errors), ridges[errors.index(min(errors))], basis
+    gains = 1 / (spectrum.clamp_min(0)[:, None] + given.new_tensor(ridges))
+    parts = leave_one_out_residuals(features @ axes, gains, outputs)
+    errors = torch.stack([part.square_().sum((0, 2)) for part in parts]).sum(0) / len(given)
+    return errors.min().item(), ridges[int(errors.argmin())], basis
+
+
+def leave_one_out_residuals(
+    features: Tensor, gains: Tensor, outputs: Tensor, least_leverage: float = 0.0
+) -> Iterator[Tensor]:
+    """(gᵢ − ĝᵢ) / (1 − Hᵢᵢ) with H = F(FᵀF + λI)⁻¹Fᵀ, for R ridges λ at once.
+
+    Args:
+        features: (n, r) F, with orthogonal columns of squared norms s.
+        gains: (r, R) 1 / (s + λ).
+        outputs: (n, p) g.
+        least_leverage: 1 / n if both were centred, which fits an intercept.
+
+    Yields:
+        A (rows, R, p) tensor for each chunk of the rows.
+    """
+    slopes = (gains[:, :, None] * (outputs.T @ features).T[:, None]).flatten(1)
+    floor = torch.finfo(gains.dtype).eps ** 0.6  # of 1 − Hᵢᵢ, which is rounding below that
+    for rows in chunks(len(features), max(slopes.shape)):
+        free = (1 - least_leverage - features[rows].square() @ gains).clamp_min_(floor)
+        fits = (features[rows] @ slopes).view(*free.shape, -1)
+        yield fits.sub_(outputs[rows, None]).div_(-free[..., None])

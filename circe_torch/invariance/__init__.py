@@ -2,7 +2,7 @@
 
 In reading order: `linear` fits cross-validated linear models, `shortcut` learns what the nuisance
 says about the target, and `correction` removes the dependence that held-out rows show. `head` puts
-the three together for frozen features, and `recipe` for a network in training.
+the three together for frozen features, and `validation` for a network, which `recipe` trains.
 """
 
 from circe_torch.invariance.head import InvariantHead

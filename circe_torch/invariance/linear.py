@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from circe_torch.embedding.ridge import leave_one_out_residuals
 from circe_torch.sampling import chunks, seeded
 from circe_torch.state import record
 
@@ -78,23 +79,15 @@ def orthonormaliser(values: Tensor, floor: float = 1e-6) -> Tensor:
 def ridge_regression(components: Components, targets: Tensor) -> CrossFit:
     """Least squares of (n, m) `targets` on the components.
 
-    One ridge serves all targets. It has the least leave-one-out error, which has the closed form
-    (tᵢ − t̂ᵢ) / (1 − hᵢ), with hᵢ the row's leverage.
+    One ridge serves all targets: that with the least leave-one-out error.
     """
     inputs, variances, rotation = components
-    mean = targets.mean(0)
-    covariances = ((targets - mean).T @ inputs).T
-    ridges = _RIDGES.to(inputs) * variances.sum() / len(inputs)
-    gains = 1 / (variances[:, None] + ridges)  # (d, ridges)
-    slopes = gains[:, :, None] * covariances[:, None] / len(inputs)
-
-    errors = targets.new_empty(len(targets), len(ridges), targets.shape[1])
-    for rows in chunks(*inputs.shape):
-        leverages = (1 + inputs[rows].square() @ gains) / len(inputs)
-        fits = mean + (inputs[rows] @ slopes.flatten(1)).view_as(errors[rows])
-        errors[rows] = (targets[rows, None] - fits) / (1 - leverages[..., None]).clamp_min(1e-4)
+    n, mean = len(inputs), targets.mean(0)
+    gains = 1 / (n * variances[:, None] + _RIDGES.to(inputs) * variances.sum())
+    errors = torch.cat(list(leave_one_out_residuals(inputs, gains, targets - mean, 1 / n)))
     best = errors.square().sum((0, 2)).argmin()
-    return CrossFit(rotation.then(Affine(slopes[:, best], mean)), targets - errors[:, best])
+    slopes = gains[:, best, None] * ((targets - mean).T @ inputs).T
+    return CrossFit(rotation.then(Affine(slopes, mean)), targets - errors[:, best])
 
 
 def fit_linear_model(

@@ -11,46 +11,28 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from circe_torch.inputs import Data, Variable, as_numbers, read_known
-from circe_torch.invariance.correction import (
-    HeldOut,
-    fit_correction,
-    independent_part,
-    keep_decisions,
-)
-from circe_torch.invariance.dependence import Instruments, shifted_loss
-from circe_torch.invariance.head import Rows, fit_model
+from circe_torch.inputs import Data, as_numbers, read_known
 from circe_torch.invariance.last_layer import (
     NetworkRows,
-    device_of,
-    read_layer,
     read_rows,
-    write_layer,
 )
-from circe_torch.invariance.linear import Affine, Losses, principal_components, ridge_regression
+from circe_torch.invariance.linear import Losses
 from circe_torch.invariance.shortcut import Shortcut
+from circe_torch.invariance.validation import UNCORRECTED, Validation
 from circe_torch.losses import CIRCE, AutoWeight
+from circe_torch.losses.distributed import world_size
 from circe_torch.precision import full_precision
 from circe_torch.state import Fitted, record
 from circe_torch.tasks import describe_collapse, find_task, widen
-
-MIN_ROWS = 20
-"""Fewer rows with a known nuisance choose and correct nothing."""
 
 TRAINING_ROWS = 10_000
 """How many training rows `Recipe.finish` reads, to learn the correction's directions."""
 
 _VALIDATION_ROWS = 50_000  # these measure a correlation to 0.005
-_MAX_REFERENCE_OUTPUTS = 32  # with more, the linear model would take minutes
-_UNCORRECTED = (
-    f"the last layer is not corrected: that takes {MIN_ROWS} training rows and as many validation "
-    "rows whose nuisance is known, in batches that can be read again"
-)
 _SLACK = 0.15  # memorising puts a correlation of about this size into the training rows
 # Of a numeric target, by the nuisance. Below, the shifted loss's estimate is blind to the shortcut;
 # above, it extrapolates far beyond the rows. Either way it would favour steps that take it.
 _EXPLAINED = (0.02, 0.9)
-_DEAR = 1.25  # a correction that multiplies the shifted loss by this must halve the dependence
 
 
 @record
@@ -59,6 +41,7 @@ class RecipePlan:
 
     Attributes:
         slack: The dependence that the penalty leaves to the offset and the correction.
+        fresh_rows: How many training rows the network has yet to see; until then there is no slack.
     """
 
     shortcut: Shortcut
@@ -66,6 +49,7 @@ class RecipePlan:
     keep_best: bool
     correct: bool
     slack: float
+    fresh_rows: int
 
 
 class Recipe(Fitted[RecipePlan]):
@@ -177,7 +161,8 @@ class Recipe(Fitted[RecipePlan]):
             shortcut = Shortcut.fit(variable, target[known.cpu()], self._task.classifies)
         trained = (part for part in network.parameters() if part.requires_grad)
         size = sum(math.inf if is_lazy(part) else part.numel() for part in trained)
-        memorises = self._automatic and size > (rows or len(target))
+        rows = rows or len(target)
+        memorises = self._automatic and size > rows
         aims = memorises and self.conditional
         offset = _chosen(self.offset, aims and self._task.classifies and not self.penalty.tolerance)
         values = variable.values.cpu()
@@ -187,7 +172,7 @@ class Recipe(Fitted[RecipePlan]):
         keep_best = _chosen(self.keep_best, aims and foreseeable)
         correct = _chosen(self.correct, memorises)
         slack = _SLACK * min(shortcut.strength(values), 1.0) if offset else 0.0
-        self.store(RecipePlan(shortcut, offset, keep_best, correct, slack))
+        self.store(RecipePlan(shortcut, offset, keep_best, correct, slack, rows))
         self.best = None
         return self
 
@@ -215,24 +200,28 @@ class Recipe(Fitted[RecipePlan]):
         if not self.weight:
             return loss
         given = target if self.conditional else None
-        with self._slackened():
+        with self._slackened(len(output)):
             term = self.penalty(output if features is None else features, nuisance, given=given)
         if not self._automatic:
             self._logs["penalty"] = term.detach()
         return loss + self.weight * term
 
     @contextmanager
-    def _slackened(self) -> Iterator[None]:
+    def _slackened(self, rows: int) -> Iterator[None]:
         """Under the offset, the rows that contradict the shortcut are the first to be memorised.
 
         Training rows then show a slight dependence of the wrong sign, and a penalty that removed
-        it would put the shortcut back.
+        it would put the shortcut back. But in the first pass no row has been memorised.
         """
-        if not (self.is_fitted and self._automatic and self.fitted().slack):
+        plan = self.fitted() if self.is_fitted and self._automatic else None
+        if plan and plan.slack and plan.fresh_rows and self.training:
+            left = max(plan.fresh_rows - rows * world_size(), 0)
+            self._fitted = replace(plan, fresh_rows=left)
+        if not plan or not plan.slack or plan.fresh_rows:
             yield
             return
         tolerance = self.penalty.tolerance
-        self.penalty.tolerance = max(tolerance, self.fitted().slack)
+        self.penalty.tolerance = max(tolerance, plan.slack)
         try:
             yield
         finally:
@@ -265,17 +254,10 @@ class Recipe(Fitted[RecipePlan]):
         """
         if not self.is_fitted:
             return {}
-        with torch.inference_mode(False), full_precision():
-            rows = self._known(NetworkRows(output.detach().cpu(), target.cpu(), nuisance))
-            if rows is None:
-                return {"shifted_loss": math.nan, "dependence": math.nan}
-            shortcut, losses = self.fitted().shortcut, self._rated(network, output, rows)
-            read = self._task.read_target(rows.target)
-            loss = shifted_loss(shortcut, rows.output, read, rows.nuisance, losses)
-            dependence = self._instruments(rows).dependence(rows.output)
-        found = {"shifted_loss": loss, "dependence": dependence}
+        rows = NetworkRows(output.detach().cpu(), target.cpu(), nuisance)
+        found = self._validation(network).measure(rows)
         least = math.inf if self.best is None else self.best["shifted_loss"]
-        if keep and self.fitted().keep_best and loss < least:
+        if keep and self.fitted().keep_best and found["shifted_loss"] < least:
             self.best = {**found, "weights": copy_weights(network)}
         return found
 
@@ -309,100 +291,20 @@ class Recipe(Fitted[RecipePlan]):
             network.load_state_dict(before["weights"], strict=False)
             held_out = read_rows(network, validation, _VALIDATION_ROWS, across_ranks)
         if held_out is None and self.fitted().correct:
-            warnings.warn(_UNCORRECTED, stacklevel=2)
+            warnings.warn(UNCORRECTED, stacklevel=2)
         if held_out is None or not held_out.output.isfinite().all():
             return {}
-        output = held_out.output
-        found = self.observe(network, *held_out[:3], keep=False)
-        if self.fitted().correct and (layer := held_out.layer) is not None:
+        if self.fitted().correct and held_out.layer is not None:
             seen = read_rows(network, training, TRAINING_ROWS, across_ranks)
-            with torch.inference_mode(False), full_precision():
-                corrected = self._corrected_layer(network, seen, held_out)
-            if corrected is not None and held_out.features is not None:
-                changed = corrected(held_out.features).to(output).view_as(output)
-                after = self.observe(network, changed, *held_out[1:3], keep=False)
-                dear = after["shifted_loss"] > _DEAR * found["shifted_loss"]
-                if not dear or after["dependence"] < found["dependence"] / 2:
-                    write_layer(layer, corrected)
-                    output, found = changed, after
-        scores = self._task.score(output, held_out.target)
+            held_out = self._validation(network).correct(seen, held_out)
+        scores = self._task.score(held_out.output, held_out.target)
         if collapse := describe_collapse(scores):
             warnings.warn(collapse, stacklevel=2)
-        return scores | found
+        return scores | self._validation(network).measure(held_out)
 
-    def _corrected_layer(
-        self, network: nn.Module, seen: NetworkRows | None, held_out: NetworkRows
-    ) -> Affine | None:
-        """The last layer's new map; `None` if the held-out rows give no reason to change it."""
-        train, rows = seen and self._known(seen), self._known(held_out)
-        if train is None or train.features is None or rows is None:
-            warnings.warn(_UNCORRECTED, stacklevel=3)
-            return None
-        assert rows.features is not None
-        assert held_out.layer is not None
-        output, labels, nuisance = map(torch.cat, zip(train[:3], rows[:3], strict=True))
-        both = NetworkRows(output, labels, nuisance)
-        instruments, count = self._instruments(both), len(train.output)
-        directions, _ = ridge_regression(
-            principal_components(train.features), instruments[:count].values.to(train.features)
-        )
-        reference = None
-        affordable = (
-            rows.output.shape[1] <= _MAX_REFERENCE_OUTPUTS and both.target.unique().numel() > 1
-        )
-        if train.frozen is not None and rows.frozen is not None and affordable:
-            linear = self._linear_outputs(both, torch.cat([train.frozen, rows.frozen]))
-            reference = independent_part(linear, instruments, self._task.classifies)[count:]
-        target = self._task.read_target(rows.target)
-        evidence = HeldOut(
-            rows.output, directions(rows.features), target, instruments[count:], reference
-        )
-        # A sampler may have given the classes other shares than validation rows have.
-        weights = self.fitted().shortcut.class_weights(target)
-        rated = self._rated(network, held_out.output, rows)
-        correction = fit_correction(
-            evidence,
-            lambda outputs, target: weights * rated(outputs, target),
-            self._task.classifies,
-            getattr(self.penalty, "tolerance", 0.0),
-            evidence.instruments.inliers(rows.output) if self.conditional else slice(None),
-        )
-        if not correction.multipliers.any():
-            return None
-        if self._task.classifies and rows.output.shape[1] <= 2:
-            correction = keep_decisions(correction, evidence)
-        return correction.fold(read_layer(held_out.layer), directions)
-
-    def _linear_outputs(self, rows: NetworkRows, frozen: Tensor) -> Tensor:
-        """The cross-fitted outputs of a linear model on features that memorise nothing."""
-        nuisance = Variable(rows.nuisance, self.fitted().shortcut.schema)
-        read = Rows.read(self._task, frozen, nuisance, rows.target, None)
-        read = replace(read, outputs=rows.output.shape[1])
-        return fit_model(
-            self._task, read, self.fitted().shortcut if self.conditional else None
-        ).held_out
-
-    def _known(self, rows: NetworkRows) -> NetworkRows | None:
-        """The rows whose nuisance is known, encoded, with outputs of shape (n, k); if enough."""
-        nuisance = self.fitted().shortcut.encode(rows.nuisance)
-        known = ~nuisance.isnan().any(1)
-        if known.sum() < MIN_ROWS or not rows.output.isfinite().all():
-            return None
-        output = widen(rows.output).reshape(len(known), -1)
-        features, frozen = (None if x is None else x[known] for x in (rows.features, rows.frozen))
-        return NetworkRows(output[known], rows.target[known], nuisance[known], features, frozen)
-
-    def _instruments(self, rows: NetworkRows) -> Instruments:
-        given = self._task.read_target(rows.target) if self.conditional else None
-        return Instruments.of(self.fitted().shortcut, rows.nuisance, given)
-
-    def _rated(self, network: nn.Module, output: Tensor, rows: NetworkRows) -> Losses:
-        """The loss on `rows`, which gets its arguments in the form and place that training gave."""
-        device, dtype = device_of(network), widen(output).dtype
-        shape, target = (-1, *output.shape[1:]), rows.target.to(device)
-        return lambda outputs, _: (
-            self._losses(outputs.to(device, dtype).reshape(shape), target).cpu().to(outputs.dtype)
-        )
+    def _validation(self, network: nn.Module) -> Validation:
+        shortcut, tolerance = self.fitted().shortcut, getattr(self.penalty, "tolerance", 0.0)
+        return Validation(network, self._task, self._losses, shortcut, self.conditional, tolerance)
 
     def extra_repr(self) -> str:
         steps = ("offset", "keep_best", "correct") if self.is_fitted else ()

@@ -10,7 +10,7 @@ from circe_torch.batches import Layers, find_layer, layer_names
 from circe_torch.lightning.loaders import name_loaders, pool_rows
 from circe_torch.testing import Gaps, gaps, split_kci
 from circe_torch.testing.audit import audit_rows, check_options, declare_roles, extract_rows
-from circe_torch.testing.gaps.measure import check_settings
+from circe_torch.testing.gaps.arguments import check_settings
 from circe_torch.testing.result import IndependenceResult
 
 _TRIAL_ROWS = 200  # enough for any test, and over in a moment

@@ -68,11 +68,13 @@ class ProbePlan(NamedTuple):
     """Which probes a penalty wants beside its residuals.
 
     Attributes:
-        shortcuts: The nuisance's predictions of ``given``: "curved", "linear" or None.
-        products: Whether to multiply by functions of ``given``.
+        shortcuts: The nuisance's predictions of ``given``.
+        curved: Whether those may be nonlinear.
+        products: The products with functions of ``given``.
     """
 
-    shortcuts: str | None
+    shortcuts: bool
+    curved: bool
     products: bool
 
 
@@ -97,7 +99,7 @@ def with_probes(
             stacklevel=7,
         )
     elif components and plan.shortcuts:
-        found = fit_directions(b, basis, conditioning, plan.shortcuts == "curved")
+        found = fit_directions(b, basis, conditioning, plan.curved)
     if found is not None:
         mean = regress(embedding, nuisance, given, found[0], fit.residuals.regression)
         fit = replace(fit, directions=(found[0], mean))

@@ -77,8 +77,8 @@ class ResidualPenalty(Penalty):
         fit = NuisanceFit(residuals, len(nuisance))
         if not given.schema.labels and given.schema.width:  # a squared error's has these units
             fit = replace(fit, gradient=float(centre_and_scale(given.values)[1].norm()))
-        shortcuts = "curved" if not isinstance(self.moment_kernel, Linear) else "linear"
-        plan = ProbePlan(shortcuts if self.nuisance_kernel is None else None, self._weighs_pairs)
+        curved = not isinstance(self.moment_kernel, Linear)
+        plan = ProbePlan(self.nuisance_kernel is None, curved, self._weighs_pairs)
         return with_probes(fit, plan, conditioning, embedding, nuisance, given), conditioning
 
     def probed(self, batch: Batch) -> PenaltyFit:

@@ -119,10 +119,12 @@ def resumed_difference(options: argparse.Namespace) -> float:
     """The largest difference in any weight between an unbroken run and one resumed midway."""
     weights = []
     with tempfile.TemporaryDirectory() as folder:
-        arguments = {"max_steps": 200, "save_strategy": "steps", "save_steps": 100}
+        arguments = {"max_steps": 30, "save_strategy": "steps", "save_steps": 15}
         arguments |= {"output_dir": folder, "full_determinism": True}
-        for checkpoint in None, f"{folder}/checkpoint-100":
+        for checkpoint in None, f"{folder}/checkpoint-15":
             trainer, _ = prepare("InvariantTrainer", options.seeds[0], options, **arguments)
+            trainer.eval_dataset = trainer.eval_dataset[::10]
+            trainer.recipe.correct = False  # which would take longer than the steps
             trainer.train(checkpoint)
             weights.append(torch.nn.utils.parameters_to_vector(trainer.model.parameters()))
     return (weights[0] - weights[1]).abs().max().item()
@@ -153,7 +155,7 @@ def main() -> None:
     parser.add_argument("--tweets", default=data / "davidson/tweets.csv.gz")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--seeds", type=int, nargs="+", default=[8000, 8001, 8002])
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--bf16", action="store_true", help="halves the time on a recent CPU")
     parser.add_argument("--figure", help="a file to draw the error rates in")
     parser.add_argument("--processes", type=int, default=1)

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from circe_torch import CIRCE, AutoWeight, DomainShiftModule, FairnessModule, Recipe, metrics
-from circe_torch.invariance import recipe as recipe_module
-from circe_torch.invariance.last_layer import read_rows
+from circe_torch.invariance.last_layer import read_layer, read_rows
+from circe_torch.invariance.validation import Validation
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -74,15 +74,16 @@ def test_the_offset_is_the_log_odds_that_the_nuisance_gives():
         assert recipe.logs()["task_loss"].neg().exp() == pytest.approx(chance, abs=0.01)
 
 
-def test_the_penalty_leaves_slight_dependence_to_a_strong_offset_only():
+def test_the_penalty_leaves_slight_dependence_to_a_strong_offset_after_the_first_pass():
     seen = []
     for agreement in 0.9, 0.0:
         data, model = rows(2000, agreement), network()
         recipe = fitted(model, data)
         recipe.penalty.register_forward_hook(lambda penalty, *_: seen.append(penalty.tolerance))
-        recipe(model(data[0]), *data[1:])
+        for _ in range(2):
+            recipe(model(data[0]), *data[1:])
         assert recipe.penalty.tolerance == 0
-    assert seen == pytest.approx([0.15, 0], abs=0.02)
+    assert seen == pytest.approx([0, 0.15, 0, 0], abs=0.02)
 
 
 def test_the_steps_are_for_networks_that_can_memorise():
@@ -159,8 +160,8 @@ def test_a_corrected_model_still_chooses_the_rarer_class():
 
 def test_a_correction_that_costs_much_and_removes_little_is_not_made(monkeypatch):
     data, model = rows(2000, width=2), linear(2.5, 1.0)
-    worse = recipe_module.read_layer(linear(10.0, 4.0))
-    monkeypatch.setattr(Recipe, "_corrected_layer", lambda *_: worse)
+    worse = read_layer(linear(10.0, 4.0))
+    monkeypatch.setattr(Validation, "_corrected_layer", lambda *_: worse)
     fitted(model, data, correct=True).finish(model, [data], [data])
     assert model.weight.tolist() == [[2.5, 1]]
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from circe_torch.experiments.data.stress import CASES
+import torch
+from circe_torch.experiments.data.stress import CASES, random_problem
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "scripts" / "benchmarks"))
 import harm
@@ -35,15 +36,25 @@ def test_a_balanced_sampler_loses_nothing():
     ("name", "changes", "most"),
     [
         ("ten-columns", {"steps": 700}, 0.35),
-        ("fifty-columns", {"steps": 1000}, 0.8),
+        ("fifty-columns", {"steps": 1000}, 0.55),
         ("tight-shortcut", {"steps": 1000}, 0.55),
         ("small-batches", {"steps": 2000}, 0.45),
         ("long-run", {"steps": 2500, "learning_rate": 1e-2}, 0.45),
         ("long-run", {"steps": 300}, 0.4),
         ("long-run", {"steps": 800, "optimizer": "sgd"}, 0.4),
-        ("ten-columns", {"steps": 800, "layer": "hidden"}, 0.5),
+        ("long-run", {"steps": 800, "layer": "hidden"}, 0.55),
     ],
 )
 def test_a_shortcut_is_dropped(name, changes, most):
     """Plain training's shifted squared error is above 1 on all of these, and the best is 0.2."""
     assert score(name, **changes) < most
+
+
+def test_random_problems_have_classes_as_rare_as_they_say():
+    problems = map(random_problem, range(100))
+    binary = [each for each in problems if each.kind == "binary" and each.facts["rarest"]]
+    assert min(each.facts["rarest"] for each in binary) < 0.01
+    torch.manual_seed(0)
+    for problem in binary[:5]:
+        share = problem.draw(20_000, False).target.float().mean().item()
+        assert share == pytest.approx(problem.facts["rarest"], abs=0.01)
