@@ -18,7 +18,6 @@ from circe_torch.losses.distributed import global_squares
 from circe_torch.losses.multiplier import MAX_PUSH, Multiplier, Setting
 from circe_torch.losses.probes import ProbeRows
 from circe_torch.losses.unit import Unit
-from circe_torch.sampling import fixed_normals
 from circe_torch.state import record
 
 _UNITS_SHARE = 0.25  # of a hidden layer's push; the rest is the read-out's
@@ -70,7 +69,8 @@ class Layer:
         if width > outputs:
             # Logits count only by their differences.
             count = min(outputs - setting.probes.has_classes, _MAX_DIRECTIONS)
-            directions = torch.linalg.qr(fixed_normals(width, count, x)).Q.contiguous()
+            places = torch.arange(width).to(x) + 0.5  # any orthonormal start will do: cosines
+            directions = (places.outer(places[:count]) * math.pi / width).cos() * (2 / width) ** 0.5
             read_out = ReadOut(directions, Multiplier.start(directions, setting))
         return Layer(Multiplier.start(x, setting), read_out, Unit.start(x), x.new_zeros(()))
 
