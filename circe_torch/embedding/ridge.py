@@ -18,12 +18,14 @@ Outputs = Callable[[Tensor], Tensor]
 CELL_ROWS = 8
 """With fewer rows in the average cell of crossed labels, a kernel shares strength between cells."""
 
+_LEAST_FREEDOM = 1e-3  # a row that alone predicts itself has a residual of mere rounding
+
 
 def has_classes(given: Variable) -> bool:
     """Whether class means are the right regression: all labels, in cells that are not sparse."""
     if not given.schema.all_labels:
         return given.is_constant
-    return given.schema.width <= 1 or CELL_ROWS * int(class_codes(given.values).max()) < len(given)
+    return given.schema.width <= 1 or int(class_codes(given.values).max()) < len(given) // CELL_ROWS
 
 
 def class_sums(x: Tensor, codes: Tensor, classes: int) -> Tensor:
@@ -40,6 +42,17 @@ def ridge_factor(gram: Tensor, ridge: Tensor | float) -> Tensor:
     """The lower triangle L with LLᵀ = ``gram`` + λI. Overwrites ``gram``, and waits for no GPU."""
     gram.diagonal(0, -2, -1).add_(ridge)
     return torch.linalg.cholesky_ex(gram)[0]
+
+
+def hat_root(features: Tensor, ridge: float) -> Tensor:
+    """B = FL⁻ᵀ for LLᵀ = FᵀF + λI, so that BBᵀ is the hat matrix of ridge regression on F."""
+    factor = ridge_factor(features.T @ features, ridge)
+    return torch.linalg.solve_triangular(factor.T, features, upper=True, left=False)
+
+
+def left_out(residual: Tensor, leverage: Tensor) -> Tensor:
+    """rᵢ / (1 − Hᵢᵢ): what a linear smoother would have left of each row, had it not seen it."""
+    return residual / (1 - leverage).clamp_min(_LEAST_FREEDOM)
 
 
 @record

@@ -71,7 +71,8 @@ class Recipe(Fitted[RecipePlan]):
         task: `"regression"`, `"binary"` (one logit per row) or `"multiclass"`.
         penalty: By default `AutoWeight(CIRCE())`. With any but an `AutoWeight`, the three steps
             are taken only if asked for.
-        weight: Multiplies the penalty. With 0 the training is plain, and nothing is fitted.
+        weight: Multiplies a bare penalty; an `AutoWeight` adapts to any positive one. With 0 the
+            training is plain, and nothing is fitted.
         conditional: Whether dependence that the target explains is allowed (equalised odds).
             `False` asks for plain independence, and rules out the first two steps.
         offset: Whether to take the first step. It aims at no dependence at all, so a tolerance
@@ -190,10 +191,10 @@ class Recipe(Fitted[RecipePlan]):
             features: What the penalty sees, if not the output.
         """
         shifted = output
-        if self.is_fitted and self.fitted().offset:
+        if self.training and self.is_fitted and self.fitted().offset:
             shortcut = self.fitted().shortcut
             with full_precision():
-                offset = shortcut.offset(shortcut.encode(nuisance), output[0].numel())
+                offset = shortcut.offset(shortcut.encode(nuisance), output.shape[1:].numel())
             shifted = widen(output) + offset.to(output.device).reshape(output.shape)
         loss = self._losses(shifted, target).mean()
         self._logs = {"task_loss": loss.detach()}
@@ -233,9 +234,14 @@ class Recipe(Fitted[RecipePlan]):
         found = {name: getattr(self.penalty, name, None) for name in names}
         return self._logs | {name: value for name, value in found.items() if value is not None}
 
-    def validate(self, network: nn.Module, batches: Iterable[Any]) -> dict[str, float]:
-        """Run the network on validation batches `(inputs, target, nuisance)`, then `observe`."""
-        rows = read_rows(network, batches, _VALIDATION_ROWS)
+    def validate(
+        self, network: nn.Module, batches: Iterable[Any], across_ranks: bool = False
+    ) -> dict[str, float]:
+        """Run the network on validation batches `(inputs, target, nuisance)`, then `observe`.
+
+        If every rank has its own share of the batches, pass `across_ranks` here and to `finish`.
+        """
+        rows = read_rows(network, batches, _VALIDATION_ROWS, across_ranks)
         if rows is None:
             raise ValueError("there are no validation batches")
         return self.observe(network, rows.output, rows.target, rows.nuisance)
@@ -290,9 +296,14 @@ class Recipe(Fitted[RecipePlan]):
         if before is not None and self.best is before:
             network.load_state_dict(before["weights"], strict=False)
             held_out = read_rows(network, validation, _VALIDATION_ROWS, across_ranks)
-        if held_out is None and self.fitted().correct:
-            warnings.warn(UNCORRECTED, stacklevel=2)
-        if held_out is None or not held_out.output.isfinite().all():
+        if held_out is None:
+            if self.fitted().correct:
+                warnings.warn(UNCORRECTED, stacklevel=2)
+            return {}
+        if not held_out.output.isfinite().all():
+            warnings.warn(
+                "the network has diverged: some of its outputs are NaN or infinite", stacklevel=2
+            )
             return {}
         if self.fitted().correct and held_out.layer is not None:
             seen = read_rows(network, training, TRAINING_ROWS, across_ranks)

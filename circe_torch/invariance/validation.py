@@ -31,7 +31,7 @@ UNCORRECTED = (
 )
 
 _MAX_REFERENCE_OUTPUTS = 32  # with more, the linear model would take minutes
-_DEAR = 1.25  # a correction that multiplies the shifted loss by this must halve the dependence
+_DEAR = 0.25  # a correction that adds this share to the shifted loss must halve the dependence
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,9 @@ class Validation:
         output = corrected(held_out.features).to(held_out.output).view_as(held_out.output)
         changed = held_out._replace(output=output)
         before, after = self.measure(held_out), self.measure(changed)
-        dear = after["shifted_loss"] > _DEAR * before["shifted_loss"]
-        if dear and after["dependence"] >= before["dependence"] / 2:
+        cost = after["shifted_loss"] - before["shifted_loss"]
+        cheap = cost <= _DEAR * abs(before["shifted_loss"])
+        if not (cheap or after["dependence"] < before["dependence"] / 2):  # or either is NaN
             return held_out
         write_layer(held_out.layer, corrected)
         return changed

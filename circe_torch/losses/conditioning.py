@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from circe_torch.embedding.regression import kernel_on
-from circe_torch.embedding.ridge import class_sums, ridge_factor
+from circe_torch.embedding.ridge import class_sums, hat_root, ridge_factor
 from circe_torch.inputs import Encoder, Variable, varying_columns
 from circe_torch.inputs.kinds import class_positions, distinct_rows, same_rows
 from circe_torch.kernels import Delta, FeatureMap, Kernel, Matern
@@ -57,8 +57,8 @@ class Classes:
 
     @property
     def outputs(self) -> int:
-        """How many columns a model's prediction of ``given`` has, at most."""
-        return len(self.pivots)
+        """How many columns a model's prediction of ``given`` has at most; 0 if none is given."""
+        return len(self.pivots) if len(self.pivots) > 1 else 0
 
     def basis(self, given: Tensor) -> Tensor:
         """(n, q) indicators of the classes; none is set for a class that was never seen."""
@@ -146,7 +146,7 @@ def _fit_classes(given: Variable, spread: Tensor | None) -> Classes:
     if spread is not None and spread.any():
         # Unweighted, a class counts by the square of its size, and a model equalises the largest
         # class at the others' expense. Here every class counts alike.
-        mass = torch.zeros_like(scales).index_add_(0, codes, spread) / spread.sum()
+        mass = class_sums(spread[:, None], codes, len(pivots))[:, 0] / spread.sum()
         scales = (mass + _LEAST_MASS * mass.max()).rsqrt()
         # With many classes few rows of a batch share one, so pairs across classes count too.
         shared = max(math.sqrt(len(pivots)) - 3, 0.0)
@@ -232,9 +232,8 @@ class _SmoothRows:
 
 
 def _ridge_smoother(features: Tensor, ridge: float, intercept: bool) -> Tensor:
-    """B = FL⁻ᵀ for LLᵀ = FᵀF + λI, so that BBᵀ is the hat matrix of ridge regression on F."""
+    """`hat_root`, with a further column for an ``intercept``."""
     if intercept:
         features = features - features.mean(0)
-    factor = ridge_factor(features.T @ features, ridge)
-    basis = torch.linalg.solve_triangular(factor.T, features, upper=True, left=False)
+    basis = hat_root(features, ridge)
     return torch.nn.functional.pad(basis, (0, int(intercept)), value=len(basis) ** -0.5)

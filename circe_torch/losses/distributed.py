@@ -32,12 +32,12 @@ def gather_rows(matrices: list[Tensor]) -> list[Tensor]:
     return gathered
 
 
-def global_squares(squares: Tensor) -> Tensor:
-    """The squared norms of gradients in the global batch, from those in each rank's own rows."""
+def global_products(products: Tensor) -> Tensor:
+    """Sums of products of two gradients over the global batch, from those over each rank's rows."""
     if (ranks := world_size()) == 1:
-        return squares
-    dist.all_reduce(squares)
-    return squares / ranks**2
+        return products
+    dist.all_reduce(products)
+    return products / ranks**2
 
 
 def _all_gather(tensor: Tensor) -> list[Tensor]:

@@ -98,6 +98,7 @@ class Standardiser:
     def _weigh_labels(self, set_aside: Tensor, offsets: Tensor, count: float) -> None:
         """Regress what was set aside on the regression's ``offsets`` from its centre."""
         sums = torch.stack([set_aside, offsets]).flatten(1) @ offsets.flatten()
+        sums.nan_to_num_(0, 0, 0)  # they overflow if `given` fixes the features exactly
         self.slopes.lerp_(
             sums.div_(len(offsets) * count), min(count / _DOUBT_ROWS, 1 / _DOUBT_STEPS)
         )

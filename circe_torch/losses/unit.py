@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from circe_torch.losses.distributed import global_squares
+from circe_torch.losses.distributed import global_products
 from circe_torch.state import record
 
 _STEPS, _ROWS = 20, 256  # the task's gradient is averaged over the longer
@@ -81,7 +81,7 @@ class UnitObserver:
             theirs /= torch.stack(self.later_pushes).square().sum().add(1).sqrt()
         self.later_pushes.append(self.push)
         own /= self.scale * self.push * self.rows
-        squares = global_squares(torch.stack([theirs, own]).square_())
+        squares = global_products(torch.stack([theirs, own]).square_())
         usable, factor = squares.log().sum().isfinite(), self._factor.square()
         unit.squares.copy_(torch.where(usable, unit.squares.lerp(squares, rate), unit.squares))
         factor = torch.where(unit.factor > 0, unit.factor.lerp(factor, rate), factor)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from circe_torch.embedding.ridge import left_out
 from circe_torch.embedding.smoother import make_smoother, tune_smoother
 from circe_torch.embedding.tuning import leading_components
 from circe_torch.inputs import Encoder, Variable, class_codes, standardise
@@ -43,7 +44,7 @@ class _Regressed(NamedTuple):
         values = torch.cat([numbers, standardise(labels)], 1)
         smoother = make_smoother(tune_smoother(given, values), given.values, len(given))
         in_sample = smoother.residual(values)
-        residual = in_sample / (1 - smoother.leverage[:, None]).clamp_min(1e-6)  # leave-one-out
+        residual = left_out(in_sample, smoother.leverage[:, None])
         # A leave-one-out prediction would jump with the row's own value, and neighbours matched
         # on it would share that value. This one is smooth in ``given``.
         predicted = values[:, :0] if given.is_constant else leading_components(values - in_sample)

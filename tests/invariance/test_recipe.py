@@ -158,9 +158,10 @@ def test_a_corrected_model_still_chooses_the_rarer_class():
     assert (model(data[0]) > 0).float().mean() > 0.085
 
 
-def test_a_correction_that_costs_much_and_removes_little_is_not_made(monkeypatch):
+@pytest.mark.parametrize("honest", [10.0, math.nan])
+def test_a_correction_that_costs_much_and_removes_little_is_not_made(monkeypatch, honest):
     data, model = rows(2000, width=2), linear(2.5, 1.0)
-    worse = read_layer(linear(10.0, 4.0))
+    worse = read_layer(linear(honest, 4.0))
     monkeypatch.setattr(Validation, "_corrected_layer", lambda *_: worse)
     fitted(model, data, correct=True).finish(model, [data], [data])
     assert model.weight.tolist() == [[2.5, 1]]
@@ -180,6 +181,20 @@ def test_finish_says_what_it_could_not_do_and_when_the_model_has_collapsed():
     with pytest.warns(UserWarning, match="not corrected|no better than a constant") as caught:
         fitted(model, data, correct=True).finish(model, [], [data])
     assert len(caught) == 2
+
+
+def test_finish_says_that_a_network_has_diverged():
+    data, model = rows(500, width=2), linear(math.nan, 0.0)
+    with pytest.warns(UserWarning, match="has diverged"):
+        assert fitted(model, data).finish(model, [data], [data]) == {}
+
+
+def test_the_offset_is_for_training_only():
+    data, model = rows(500, width=2), linear(2.5, 0.0)
+    recipe, output = fitted(model, data, offset=True).eval(), model(data[0])
+    recipe(output, *data[1:])
+    usual = nn.functional.binary_cross_entropy_with_logits(output[:, 0], data[1].float())
+    torch.testing.assert_close(recipe.logs()["task_loss"], usual.detach())
 
 
 def test_a_finished_run_resumes_as_if_it_had_not_stopped(tmp_path):

@@ -124,4 +124,24 @@ def test_the_read_out_of_a_hidden_layer_is_the_span_of_its_head(classes):
 
 def test_logits_have_no_read_out():
     group, target = torch.randint(5, (2, 128))
-    assert layer_of(feed(torch.randn(128, 5), group, target, 1)).read_out is None
+    for given in target, None:
+        assert layer_of(feed(torch.randn(128, 5), group, given, 1)).read_out is None
+
+
+def test_a_read_out_that_the_task_never_showed_gets_no_push():
+    group, target = torch.randint(2, (2, 128))
+    tokens, auto = torch.randn(128, 3, 8, requires_grad=True), AutoWeight(CIRCE())
+    auto.fit(group, given=target)
+    for _ in range(3):
+        hidden = tokens * 1
+        (hidden[:, 0].square().mean() + auto(hidden.mean(1), group, given=target)).backward()
+    assert layer_of(auto).read_out.share == 0
+
+
+def test_features_that_given_fixes_exactly_leave_the_state_usable():
+    group, target = torch.randint(2, (2, 256))
+    auto = feed(target.float(), group, target, 300)
+    for _ in range(30):
+        features = (group + torch.randn(256)).requires_grad_()
+        (gradient,) = torch.autograd.grad(auto(features, group, given=target), features)
+    assert torch.cosine_similarity(gradient, group - 0.5, 0) > 0.3

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from circe_torch.embedding.ridge import class_sums
 from circe_torch.testing.kernel.factors import Residuals
 from circe_torch.testing.kernel.split import Split
 from circe_torch.testing.kernel.statistic import Term
@@ -60,6 +61,5 @@ def _design_effect(residuals: Residuals, split: Split) -> float:
     """By how much the likeness of a group's rows inflates the variance of their sum."""
     if split.groups is None:
         return 1.0
-    sums = residuals.features.new_zeros(int(split.groups.max()) + 1, residuals.width)
-    sums.index_add_(0, split.groups[split.tested], residuals.features)
+    sums = class_sums(residuals.features, split.groups[split.tested], int(split.groups.max()) + 1)
     return max(1.0, (sums.norm() / residuals.features.norm()).item() ** 2)

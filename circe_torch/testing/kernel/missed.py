@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from circe_torch.embedding.regression_kernel import RegressionKernel
-from circe_torch.embedding.ridge import ridge_factor
+from circe_torch.embedding.ridge import hat_root, left_out
 from circe_torch.embedding.smoother import Smoother
 from circe_torch.inputs import class_codes
 from circe_torch.sampling import fixed_normals, spread_rows
@@ -75,14 +75,14 @@ def _hidden(kernel: RegressionKernel, smoother: Smoother, given: Tensor, outputs
     reach = (terms / (terms + smoother.fitting)) ** 2
     if MAX_HIDDEN * reach < 0.05 / smoother.fitting**0.5:  # far below the statistic's noise
         return 0.0
-    basis = torch.linalg.solve_triangular(ridge_factor(gram, 1.0), x.T, upper=False)
-    line = _leave_one_out(y - basis.T @ (basis @ y), basis.square().sum(0) + 1 / len(x))
+    basis = hat_root(x, 1.0)
+    line = _leave_one_out(y - basis @ (basis.T @ y), basis.square().sum(1) + 1 / len(x))
     curve = _leave_one_out(smoother.residual(outputs)[rows], smoother.leverage[rows])
     return reach * min(HIDDEN_RATIO * max(line / curve - 1, 0), MAX_HIDDEN)
 
 
 def _leave_one_out(residual: Tensor, leverage: Tensor) -> float:
-    return max((residual / (1 - leverage[:, None]).clamp_min(1e-3)).square().mean().item(), 1e-30)
+    return max(left_out(residual, leverage[:, None]).square().mean().item(), 1e-30)
 
 
 def _shown(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from circe_torch.embedding import ConditionalMeanEmbedding
 from circe_torch.embedding.regression_kernel import RegressionKernel
-from circe_torch.embedding.ridge import Outputs
+from circe_torch.embedding.ridge import Outputs, left_out
 from circe_torch.embedding.search import screen
 from circe_torch.embedding.smoother import make_smoother, tune_smoother
 from circe_torch.testing.cache import cached
@@ -89,7 +89,7 @@ class Regression:
 
     def quality(self, outputs: Tensor) -> float:
         """The leave-one-out R², over the rows that have others to be predicted from."""
-        errors = (self.residual(outputs) / (1 - self.leverage))[self.leverage[:, 0] < 0.99]
+        errors = left_out(self.residual(outputs), self.leverage)[self.leverage[:, 0] < 0.99]
         return 1 - (errors.square().sum(1).mean() / outputs.var(0).sum()).nan_to_num(1).item()
 
     def describe(self) -> dict[str, object]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from circe_torch.embedding import ConditionalMeanEmbedding
+from circe_torch.embedding.ridge import left_out
 from circe_torch.inputs import centre_and_scale
 from circe_torch.kernels import Kernel, fit_kernel
 from circe_torch.testing.kernel.arguments import require_sight
@@ -160,7 +161,7 @@ def _nonlinear(outputs: Tensor, first: Regression, trust: Tensor) -> tuple[list[
     size = (squares / squares.mean() + SMALL_SQUARE).log() / 2
     second, log_spread = first.refitted(size), torch.zeros_like(size)
     if second is not first:
-        error = second.residual(size) / (1 - second.leverage).clamp_min(1e-3)  # leave-one-out
+        error = left_out(second.residual(size), second.leverage)
         log_spread = (size - error - size.mean()).clamp(-MAX_LOG_SPREAD, MAX_LOG_SPREAD)
     curved = curves(residual / log_spread.exp())
     evenness = (-log_spread).clamp_max(MAX_LOG_WEIGHT).exp()
