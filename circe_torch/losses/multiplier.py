@@ -8,6 +8,7 @@ For standardised features u with trust ω, and probes t, with bars for running m
 
 The gradient is in units of the task's, and its root mean square is the *push*. Two bounds scale it
 down: on the push, and on the *work* ⟨M, m̄⟩, which stays large if the model does not give way.
+The curves among the φ then yield first, since a strong push on a sine traps rows in its troughs.
 
 Nothing is differentiated but φ, so noise and inflation earn the model nothing. The gain K makes
 ‖K m̄‖² = a²√d + b²‖Λ‖²: a push grows exponentially while the evidence keeps its direction, and stays
@@ -50,6 +51,8 @@ _MEMORY_STEPS = 1500
 _ROWS_LEAK = 2.0  # over the training rows, a further leak
 _SLACK, _MAIN_SLACK = 1.4, 0.3  # in standard errors; the second for u with the probes s and e
 _UNWINDING = 0.3  # Λ shrinks by this power of whatever factor the bounds take from the push
+_RECOVERY = 1.01  # so does the curves' share, which grows back by this factor a step
+_LEAST_SHARE = 0.01  # from which it can grow back in 500 steps
 _CENTRING_ROWS = 64  # a smaller batch tells too little of the gradient's regression to remove it
 _METER_ROWS, _METER_STEPS = 2048, 16  # the dependence is read over the longer
 
@@ -103,6 +106,7 @@ class Multiplier:
         power: The running mean of ‖m̄‖².
         multiplier: (F, P) Λ.
         slack: (F, P) how much of each moment is left to chance.
+        shares: (F, 1) how much of each function's pull acts; 1 for u itself.
         squared_push: Its running mean, before the bounds.
         limit: The share of the last push that the bounds let through.
     """
@@ -114,6 +118,7 @@ class Multiplier:
     power: Tensor
     multiplier: Tensor
     slack: Tensor
+    shares: Tensor
     squared_push: Tensor
     limit: Tensor
 
@@ -132,6 +137,7 @@ class Multiplier:
             power=zeros(()),
             multiplier=zeros(shape),
             slack=slack.mul_((probes.variances / setting.training_rows).sqrt()),
+            shares=x.new_ones(features.count, 1),
             squared_push=zeros(()),
             limit=x.new_ones(()),
         )
@@ -168,7 +174,8 @@ class Multiplier:
 
         # A row's own term in m̄ would pull it towards the regression, which favours the shortcut.
         own = t.square().sum(0).mul_(gain * row_weight)
-        gradient = pull_back(torch.addcmul(total @ t, phi, own, value=-1)).mul_(trust)
+        pull = (total @ t).addcmul_(phi, own, value=-1).mul_(self.shares)
+        gradient = pull_back(pull).mul_(trust)
         # What is a function of `given` in the gradient is only noise, to a mean and slope at that.
         fitted = (gradient @ batch.basis.T).div_(batch.basis_mass + _CENTRING_ROWS)
         gradient.addmm_(fitted, batch.basis, alpha=-1).mul_(per_known_row)
@@ -202,7 +209,8 @@ class Multiplier:
         Where labels are wrong, an accurate model still shows dependence in proportion to ρ. A push
         beyond the shortcut's reward would remove that by using the shortcut backwards.
         """
-        work = (total * self.evidence).sum().mul_(unexplained).div_(self.width * _MAX_WORK)
+        work = (total * self.evidence).mul_(self.shares).sum()
+        work.mul_(unexplained).div_(self.width * _MAX_WORK)
         tie = probes.squared_correlation
         per_push = self.standardiser.doubt * (tie / (tie * probes.reward + _DOUBTED_PUSH))
         per_push.clamp_min_(1 / MAX_PUSH)
@@ -215,7 +223,9 @@ class Multiplier:
         rate = 1 / (_INTEGRAL_STEPS + _INTEGRAL_ROWS / count)
         slack = self.slack * (gain * rate)
         self.multiplier.lerp_(total, rate).sub_(self.multiplier.clamp(-slack, slack))
-        self.multiplier.mul_(self.limit.pow(_UNWINDING).mul_(1 - leak))
+        unwinding = self.limit.pow(_UNWINDING)
+        self.multiplier.mul_(unwinding * (1 - leak))
+        self.shares[self.width :].mul_(unwinding.mul_(_RECOVERY)).clamp_(_LEAST_SHARE, 1)
 
     def _correlation(self, moments: Tensor, probes: Probes) -> Tensor:
         """Of (F, P) moments: the root mean square over columns, for the strongest kind of φ."""

@@ -155,7 +155,7 @@ def main() -> None:
     parser.add_argument("--tweets", default=data / "davidson/tweets.csv.gz")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--seeds", type=int, nargs="+", default=[8000, 8001, 8002])
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--bf16", action="store_true", help="halves the time on a recent CPU")
     parser.add_argument("--figure", help="a file to draw the error rates in")
     parser.add_argument("--processes", type=int, default=1)

@@ -1,6 +1,6 @@
 """Whether the default penalty ever leaves a model worse than plain training would.
 
-    python scripts/benchmarks/harm.py cases [NAME ...] [--through loop] [--seeds 8000 8005]
+    python scripts/benchmarks/harm.py cases [NAME ...] [--through loop] [--seeds 8005 8010]
     python scripts/benchmarks/harm.py random [--seeds 8000 8200]
 
 Each run trains a network with one hidden layer, and is scored on rows in which the nuisance says
@@ -172,7 +172,7 @@ def main() -> None:
     if arguments.study == "random":
         report_random(range(*(arguments.seeds or (8000, 8200))))
     else:
-        seeds, methods = range(*(arguments.seeds or (8000, 8005))), arguments.through
+        seeds, methods = range(*(arguments.seeds or (8005, 8010))), arguments.through
         rows = case_rows(arguments.names or list(CASES), methods, seeds)
         print_table(["case", "target", *methods], rows)
 
