@@ -51,7 +51,7 @@ def test_a_shortcut_is_dropped(name, changes, most):
 
 
 def test_a_strong_push_traps_no_rows_in_the_troughs_of_its_sines():
-    assert harm.score(replace(CASES["tight-shortcut"], steps=500), 3, "loop") < 0.6
+    assert harm.score(replace(CASES["tight-shortcut"], steps=1000), 3, "loop") < 0.6
 
 
 def test_random_problems_have_classes_as_rare_as_they_say():
