@@ -58,8 +58,8 @@ class Standardiser:
     def start(x: Tensor, terms: int) -> "Standardiser":
         """The state before any row, for (n, d) features."""
         width = x.shape[1]
-        shapes = (width, terms), terms, width, width, width, 2, 2, ()
-        return Standardiser(*map(x.new_zeros, shapes))
+        shapes = (width, terms), (terms,), (width,), (width,), (width,), (2,), (2,), ()
+        return Standardiser(*(x.new_zeros(shape) for shape in shapes))
 
     def __call__(self, x: Tensor, batch: ProbeRows, count: float) -> tuple[Tensor, Tensor]:
         """u and ω for (d, n) features, of which about ``count`` rows are known."""
