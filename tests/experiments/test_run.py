@@ -180,7 +180,8 @@ def test_a_sweep_in_nested_folders_gets_its_report(circe_run, capsys):
 
 def test_two_processes_train_as_one_does(circe_run):
     one, two = circe_run(QUIET, folder="one"), circe_run("trainer=ddp", folder="two")
-    assert results(two)["metrics"] == pytest.approx(results(one)["metrics"], rel=1e-2)
+    # The penalty is fitted on the same rows in another order, which picks other landmarks.
+    assert results(two)["metrics"] == pytest.approx(results(one)["metrics"], rel=0.01, abs=0.01)
     assert len(wandb_runs(two)) == 1
 
 
