@@ -36,12 +36,9 @@ MAX_PUSH = 20.0
 
 _DOUBTED_PUSH = 0.2  # over ρ²: what wrong labels leave of that, beyond the shortcut's reward
 _MAX_WORK = 0.75  # ⟨M, m̄⟩, beside the task's gradient times the features' spread
-_LEAST_STEP, _REWARD_STEP, _GROWTH = (
-    0.6,
-    0.7,
-    2.0,
-)  # a² = the first² + (the second × reward)², and b
-_NOISY_ROWS = 40  # both shrink by √(n / (n + this)), as the batch's own noise grows
+_LEAST_STEP, _REWARD_STEP = 0.6, 0.7  # a² = the first² + (the second × the shortcut's reward)²
+_GROWTH = 2.0  # b
+_NOISY_ROWS = 40  # a and b shrink by √(n / (n + this)), as the batch's own noise grows
 _MAX_GAIN, _TIGHT_GAIN = 300.0, 3.0
 _ROWS_PER_GAIN, _AMPLE_ROWS = 1300, 30_000
 _EVIDENCE_ROWS, _EVIDENCE_STEPS = 1600, 20  # m̄ spans the shorter; a longer lag would oscillate
