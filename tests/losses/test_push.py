@@ -46,6 +46,14 @@ def test_heavy_tails_on_both_sides_raise_no_doubt():
     assert layer_of(feed(features, nuisance, target, 60)).columns.standardiser.doubt == 0
 
 
+def test_features_that_do_not_yet_follow_the_target_raise_no_doubt():
+    _, nuisance, target = noisy_labels(0)
+    auto = AutoWeight(CIRCE()).fit(nuisance, given=target)
+    for rows in torch.randint(8000, (100, 512)):
+        auto(torch.randn(512), nuisance[rows], given=target[rows])
+        assert layer_of(auto).columns.standardiser.doubt < 0.5
+
+
 def test_with_nothing_given_skewed_features_raise_no_doubt():
     features, nuisance = torch.randn(2, 4000)
     assert layer_of(feed(features.exp(), nuisance, None, 60)).columns.standardiser.doubt == 0
@@ -75,7 +83,7 @@ def test_a_faint_dependence_builds_a_push_only_if_many_rows_show_it():
         features, nuisance, target = torch.randn(3, rows)
         return feed(features + 0.05 * nuisance, nuisance, target, 300, 256, GCM).push
 
-    assert push(30_000) > 3 * push(1000)
+    assert push(30_000) > max(3 * push(1000), 2)
 
 
 def test_a_tight_shortcut_is_met_with_a_large_push_at_once():
